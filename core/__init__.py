@@ -1,0 +1,45 @@
+"""One PyTorch training script for any device and any number of ranks, through plugins."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from core._accelerator import Accelerator
+from core._config import Config
+from core._environment import Environment
+from core._errors import CoreError, CoreWarning, RankError
+from core._hookspecs import hookimpl
+from core._strategy import Strategy
+from core._values import Decline, Group, Job, Offer, StepResult
+
+__all__ = [
+    "Accelerator",
+    "Config",
+    "CoreError",
+    "CoreWarning",
+    "Decline",
+    "Environment",
+    "Group",
+    "Job",
+    "Offer",
+    "RankError",
+    "Runtime",
+    "StepResult",
+    "Strategy",
+    "hookimpl",
+    "launch",
+]
+
+if _TYPE_CHECKING:
+    from core._launch.function import launch
+    from core._runtime.runtime import Runtime
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, so that `import core` does not import torch.
+        homes = {"Runtime": "core._runtime.runtime", "launch": "core._launch.function"}
+        if name not in homes:
+            raise AttributeError(f"module 'core' has no attribute {name!r}")
+        return getattr(_import_module(homes[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

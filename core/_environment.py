@@ -1,0 +1,42 @@
+"""The contract for whatever started this process."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+
+class Environment:
+    """Where this process stands among the ranks. The defaults describe a process on its own.
+
+    Any value may be a property, if it is known only inside the worker.
+
+    Attributes:
+        name: The offer's name. Filled in if left empty.
+        world_size: The number of ranks.
+        global_rank: This rank, among all.
+        local_rank: This rank, among those of its machine.
+        node_rank: The index of this machine.
+        local_world_size: The number of ranks on this machine.
+        main_address: The host where the ranks meet.
+        main_port: The port where they meet.
+        creates_processes_externally: Something else has started the ranks.
+        may_bind_devices: The launcher may show each rank its own device only, which then has index 0.
+    """
+
+    name: str = ""
+    world_size: int = 1
+    global_rank: int = 0
+    local_rank: int = 0
+    node_rank: int = 0
+    local_world_size: int = 1
+    main_address: str | None = None
+    main_port: int | None = None
+    creates_processes_externally: bool = False
+    may_bind_devices: bool = False
+
+    def option_names(self) -> Collection[str]:
+        """The keys that `config.options[name]` may hold. The runtime refuses others."""
+        return ()
+
+    def locate(self, hosts: Sequence[str]) -> None:
+        """Learn each rank's host name once the ranks have met, to fill in what the launcher did not say."""

@@ -1,0 +1,80 @@
+"""Build, once, the chain that an operation goes through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+
+from core import _hookspecs
+from core._discovery import Implementation, Plugin
+from core._errors import CoreError
+from core._selection import Selection
+
+DEFAULTS = "operations"
+
+Operation = Callable[[Mapping[str, Any]], Any]
+
+
+def route(selection: Selection, hook: str, expected: type) -> Operation:
+    """A function from the hook's arguments to its first answer, which is an `expected`."""
+    loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
+    asked = [selection.plugin_of("strategy"), selection.plugin_of("accelerator")]
+    asked += [plugin for plugin in loaded if (plugin.name, plugin.distribution) == (DEFAULTS, "core")]
+    answerers = [pair for plugin in dict.fromkeys(asked) for pair in _of(plugin, hook, wrapper=False)]
+    wrappers = [pair for plugin in loaded for pair in _of(plugin, hook, wrapper=True)]
+
+    def answer(values: Mapping[str, Any]) -> Any:
+        for plugin, implementation in answerers:
+            if (result := implementation(values)) is not None:
+                if not isinstance(result, expected):
+                    raise CoreError(
+                        f"{hook} of plugin {plugin} answered with {type(result).__name__}. "
+                        f"It has to return a {expected.__name__}, or None to pass."
+                    )
+                return result
+        raise CoreError(f"No plugin answered {hook}. The default is in {DEFAULTS!r}: check CORE_DISABLE_PLUGINS.")
+
+    if not wrappers:
+        return answer
+
+    caller = _caller(hook, answer, wrappers)
+
+    def wrapped(values: Mapping[str, Any]) -> Any:
+        if not isinstance(result := caller(**values), expected):
+            raise CoreError(
+                f"A wrapper of {hook} turned its result into {type(result).__name__}. It has to `return (yield)`. "
+                f"The wrappers are in: {', '.join(str(plugin) for plugin, _ in wrappers)}."
+            )
+        return result
+
+    return wrapped
+
+
+def _of(plugin: Plugin, hook: str, *, wrapper: bool) -> list[tuple[Plugin, Implementation]]:
+    return [(plugin, each) for each in plugin.implementations if (each.hook, each.wrapper) == (hook, wrapper)]
+
+
+def _caller(hook: str, answer: Operation, wrappers: list[tuple[Plugin, Implementation]]) -> pluggy.HookCaller:
+    """Let pluggy nest the wrappers around `answer`. The order of the answers is ours, whatever `tryfirst` says."""
+
+    class Holder:
+        def __init__(self, function: Callable[..., Any]) -> None:
+            setattr(self, hook, function)
+
+    @_hookspecs.hookimpl
+    def all_gather(runtime: Any, tensor: Any, group: Any, sync_grads: Any) -> Any:
+        return answer({"runtime": runtime, "tensor": tensor, "group": group, "sync_grads": sync_grads})
+
+    @_hookspecs.hookimpl
+    def optimizer_step(runtime: Any, optimizer: Any, closure: Any, kwargs: Any) -> Any:
+        return answer({"runtime": runtime, "optimizer": optimizer, "closure": closure, "kwargs": kwargs})
+
+    manager = pluggy.PluginManager(_hookspecs.PROJECT)
+    manager.add_hookspecs(_hookspecs)
+    innermost = all_gather if hook == "all_gather" else optimizer_step
+    for function in (innermost, *(implementation.function for _, implementation in wrappers)):
+        manager.register(Holder(function))
+    caller: pluggy.HookCaller = getattr(manager.hook, hook)
+    return caller
