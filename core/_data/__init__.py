@@ -1,0 +1,1 @@
+"""Prepared loaders: which samples a rank reads, and how its batch stands to the others."""

@@ -1,0 +1,96 @@
+"""Read a map-style dataset in the global order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch.utils.data import DataLoader
+
+from core._data.order import Order, Share, Step
+from core._data.workers import Seeded, variant
+from core._errors import CoreError
+from core._runtime.randomness import derive, drawn_apart, seed_host
+from core._strategy import Strategy
+
+
+@frozen
+class Batch:
+    content: Any
+    sizes: tuple[int, ...]
+    position: Any  # where to go on after this batch
+    digest: int | None = None
+
+
+class _Feed:
+    """Stands in for the sampler. It outlives a pass, as persistent workers need."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self.indices: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.indices
+
+    def __len__(self) -> int:
+        return self._order.length()
+
+
+class IndexedReader:
+    def __init__(self, loader: DataLoader[Any], share: Share, sharded: bool, strategy: Strategy) -> None:
+        self._loader, self._rank = loader, strategy.environment.global_rank
+        self._accelerator = strategy.accelerator
+        # Reading ahead for a lazy device must not draw from the user's stream early, so it is seeded as a worker is.
+        self._isolated = strategy.accelerator.lazy and not loader.num_workers and not strategy.ranks_share_process
+        self._order = Order(loader, share, sharded, strategy.ranks_share_process)
+        self._kept: tuple[DataLoader[Any], _Feed] | None = None
+        self.is_random = self._order.is_random
+        self.replicated = not sharded and not self._order.split_by_user
+        self.size, self.length = self._order.size, self._order.length
+
+    def _inner(self, seed: int) -> tuple[DataLoader[Any], _Feed]:
+        feed = _Feed(self._order)
+        role = "sampler" if self._loader.batch_sampler is None else "batch_sampler"
+        # A generator of its own: starting an iterator draws a seed, which must not come from the user's stream.
+        inner = variant(self._loader, **{role: feed}, generator=torch.Generator().manual_seed(seed))
+        inner.pin_memory |= self._accelerator.pin_memory
+        return inner, feed
+
+    def read(self, seed: int, epoch: int, start: Any) -> Iterator[Batch]:
+        steps = self._order.steps(seed, epoch, start or 0)
+        if callable(set_epoch := getattr(self._loader.dataset, "set_epoch", None)):
+            set_epoch(epoch)
+        return self._read(steps, derive(seed, "samples", epoch, self._rank))
+
+    def _read(self, steps: Iterator[Step], seed: int) -> Iterator[Batch]:
+        (inner, feed), self._kept = self._kept or self._inner(seed), None
+        asked: deque[Step] = deque()
+
+        def indices() -> Iterator[Any]:
+            for step in steps:
+                asked.append(step)
+                if self._isolated:
+                    seed_host(derive(seed, step.end))
+                yield Seeded(step.index, derive(seed, step.end)) if inner.num_workers else step.index
+
+        feed.indices = indices()
+        try:
+            for content in drawn_apart(inner, seed) if self._isolated else inner:
+                if not asked:
+                    raise self._miscount()
+                step = asked.popleft()
+                yield Batch(content, step.sizes, step.end, step.digest)
+            if asked:
+                raise self._miscount()
+        finally:
+            if inner.persistent_workers:
+                self._kept = inner, feed
+
+    def _miscount(self) -> CoreError:
+        return CoreError(
+            f"{type(self._loader).__name__} does not yield one batch for each that its sampler asks for, so the ranks "
+            "cannot be kept in step. Prepare a plain DataLoader, and filter or repeat batches in your loop."
+        )

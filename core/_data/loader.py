@@ -1,0 +1,127 @@
+"""The prepared loader."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+from attrs import frozen
+from torch.utils.data import DataLoader, IterableDataset
+
+from core._data.indexed import Batch, IndexedReader
+from core._data.ledger import Ledger, Pass, Split
+from core._data.order import Share
+from core._data.streams import StreamReader
+from core._errors import CoreError
+from core._runtime.calls import Calls, Pacer
+from core._runtime.models import Models
+from core._runtime.objects import gather_objects
+from core._runtime.randomness import Randomness, derive
+from core._runtime.wire import Wire
+
+
+@frozen
+class Services:
+    """The parts of a runtime that its loaders use."""
+
+    wire: Wire
+    calls: Calls
+    pacer: Pacer
+    randomness: Randomness
+    ledger: Ledger
+    models: Models
+
+
+class Loader:
+    """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
+
+    def __init__(self, loader: DataLoader[Any], services: Services, shard: bool) -> None:
+        wire, strategy = services.wire, services.wire.strategy
+        self._loader, self._services = loader, services
+        self._share = Share(*((wire.rank, wire.world_size) if shard else (0, 1)), strategy.devices_per_rank)
+        self._reader = (
+            StreamReader(loader, self._share, shard, wire)
+            if isinstance(loader.dataset, IterableDataset)
+            else IndexedReader(loader, self._share, shard, strategy)
+        )
+        self._seed = self._agree(shard)
+        self._epoch = 0
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any] | Loader, services: Services, shard: bool) -> Loader:
+        if not isinstance(loader, Loader):
+            return cls(loader, services, shard)
+        same = loader._services.wire is services.wire and loader._share.ranks == (
+            services.wire.world_size if shard else 1
+        )
+        return loader if same else cls(loader._loader, services, shard)
+
+    def _agree(self, shard: bool) -> int:
+        """Rank 0's seed for the order. Reading a generator's seed leaves its stream alone."""
+        wire, loader = self._services.wire, self._loader
+        given = wire.strategy.config.seed
+        generator = getattr(loader.sampler, "generator", None) or loader.generator
+        own = generator.initial_seed() if isinstance(generator, torch.Generator) else None
+        seed = derive(own) if own is not None else derive(torch.initial_seed() if given is None else given)
+        if not shard and (given is not None or not self._reader.is_random):
+            return seed  # one rank alone may prepare this
+        rows = gather_objects(wire, (seed, self._reader.size()))
+        for rank, (_, size) in enumerate(rows):
+            if shard and size != rows[0][1]:
+                raise CoreError(
+                    f"A loader's sampler has {rows[0][1]} entries on rank 0 but {size} on rank {rank}. Give every rank "
+                    "the whole dataset and let prepare split it, or keep your own split with shard=False."
+                )
+        agreed: int = rows[0][0]
+        return agreed
+
+    def __len__(self) -> int:
+        return self._reader.length()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._services.randomness.part()
+        batches = self._reader.read(self._seed, self._epoch, None)
+        self._epoch += 1
+        return self._hand_out(batches)
+
+    def _hand_out(self, batches: Iterator[Batch]) -> Iterator[Any]:
+        services, current, exhausted = self._services, Pass(), False
+        wire, ledger = services.wire, services.ledger
+        sharded, lone = self._share.ranks > 1, False
+        everything = Split((1,) * wire.world_size, self._reader.replicated)
+        try:
+            for batch in self._on_device(batches):
+                services.pacer.between_batches()
+                if wire.world_size > 1:
+                    if sharded and batch.digest is not None:
+                        current.order = batch.digest
+                    ledger.hand_out(current, Split(batch.sizes) if sharded else everything)
+                    if lone != (sharded and batch.sizes[wire.rank] < min(self._loader.batch_size or 2, 2)):
+                        services.models.allow_lone_sample(lone := not lone)
+                yield batch.content
+            services.pacer.between_batches()
+            exhausted = True
+        finally:
+            ledger.finish(current, exhausted)
+            if lone:
+                services.models.allow_lone_sample(False)
+
+    def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A lazy device computes while the host goes on, so the next batch is sent to it early."""
+        calls = self._services.calls
+        ahead = int(self._services.wire.strategy.accelerator.lazy)
+        ready: deque[Batch] = deque()
+        for batch in batches:
+            content = calls.to_device(batch.content)
+            ready.append(batch if content is batch.content else attrs.evolve(batch, content=content))
+            if len(ready) > ahead:
+                yield ready.popleft()
+        yield from ready

@@ -1,0 +1,168 @@
+"""The global order of a map-style dataset, and this rank's share of each step of it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch.utils import data
+
+from core._errors import CoreError
+from core._runtime.randomness import derive, drawn_apart
+
+_TAKE_A_GENERATOR = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+
+
+@frozen
+class Share:
+    """Which part of the data a rank reads. `ranks` is 1 for a loader that is not sharded."""
+
+    rank: int
+    ranks: int
+    devices: int
+
+    def cut(self, total: int) -> tuple[slice, tuple[int, ...]]:
+        """This rank's part of `total` samples, and every rank's size. Where its own is 0, the part is a filler."""
+        each, extra = divmod(total, self.ranks)
+        start = self.rank * each + min(self.rank, extra)
+        sizes = _even_sizes(total, self.ranks)
+        return slice(start, start + sizes[self.rank]) if sizes[self.rank] else slice(0, 1), sizes
+
+
+@functools.lru_cache(maxsize=16)
+def _even_sizes(total: int, ranks: int) -> tuple[int, ...]:
+    each, extra = divmod(total, ranks)
+    return (each + 1,) * extra + (each,) * (ranks - extra)
+
+
+@frozen
+class Step:
+    index: Any  # what the dataset is asked for
+    sizes: tuple[int, ...]
+    end: int  # how much of the order has been read after this step
+    digest: int | None = None  # on the first step of a pass: what the ranks must agree on
+
+
+class Order:
+    """What one process would read with a batch `ranks * devices` times as large.
+
+    A plain `batch_size` is cut from the sampler's order. A batch sampler of the user's, or `batch_size=None`, yields
+    whole batches, which are dealt out as they are.
+    """
+
+    def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, threads: bool) -> None:
+        self._share = share
+        self._batched = loader.batch_sampler is not None
+        self._batch_size, self._drop_last = None, False
+        self._source: Any = loader.batch_sampler if self._batched else loader.sampler
+        if type(self._source) is data.BatchSampler and self._batched:
+            self._batch_size, self._drop_last = self._source.batch_size, self._source.drop_last
+            self._source = self._source.sampler
+        self.split_by_user = _is_split(self._source) or _is_split(getattr(self._source, "sampler", None))
+        if sharded and self.split_by_user:
+            self._source = _whole(self._source)
+        self.is_random = type(self._source) is not data.SequentialSampler
+        self._custom = type(self._source) not in (data.SequentialSampler, data.DistributedSampler, *_TAKE_A_GENERATOR)
+        if threads and self._custom:
+            raise CoreError(
+                f"{type(self._source).__name__} may draw from global generators, which these ranks share because "
+                "they are threads. Use one of torch's own samplers, or a strategy in which one rank drives all devices."
+            )
+        per_rank = (self._batch_size or 1) * (share.devices if self._batched else 1)
+        self._per_step = per_rank * share.ranks
+
+    def size(self) -> int | None:
+        try:
+            return len(self._source)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def length(self) -> int:
+        steps = len(self._source) / self._per_step
+        return math.floor(steps) if self._drop_last else math.ceil(steps)
+
+    def steps(self, seed: int, epoch: int, start: int) -> Iterator[Step]:
+        """Fix the epoch's order now, and deal it out from position `start`."""
+        for target in (self._source, getattr(self._source, "sampler", None)):
+            if callable(set_epoch := getattr(target, "set_epoch", None)):
+                set_epoch(epoch)
+        return self._steps(self._chunks(derive(seed, "order", epoch), start), start)
+
+    def _steps(self, chunks: Iterator[Sequence[Any]], end: int) -> Iterator[Step]:
+        for number, chunk in enumerate(chunks):
+            if self._drop_last and len(chunk) < self._per_step:
+                return
+            end += len(chunk)
+            digest = derive(_digestible(chunk)) if number == 0 and self.is_random else None
+            part, sizes = self._share.cut(len(chunk))
+            if self._batch_size:
+                mine = chunk[part]
+                yield Step(mine.tolist() if isinstance(mine, torch.Tensor) else list(mine), sizes, end, digest)
+            else:
+                yield Step(*self._deal(chunk, part, sizes), end, digest)
+
+    def _deal(self, batches: Sequence[Any], part: slice, counts: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+        lengths = (len(batch) if self._batched or isinstance(batch, list) else 1 for batch in batches)
+        sizes = tuple(sum(itertools.islice(lengths, count)) for count in counts)
+        mine = batches[part]
+        index = [each for batch in mine for each in batch] if len(mine) > 1 else mine[0]
+        return (index if sizes[self._share.rank] or not isinstance(index, list) else index[:1]), sizes
+
+    def _chunks(self, seed: int, start: int) -> Iterator[Sequence[Any]]:
+        source, size = self._source, self._per_step
+        generator = torch.Generator().manual_seed(seed)
+        order: Any = None
+        if type(source) is data.SequentialSampler:
+            order = range(len(source))
+        elif type(source) is data.RandomSampler and not source.replacement and len(source) == len(source.data_source):
+            order = torch.randperm(len(source), generator=generator, device="cpu")  # 8 bytes a sample; a list takes 40
+        elif type(source) in _TAKE_A_GENERATOR:
+            source = copy.copy(source)
+            source.generator = generator
+        if order is not None:
+            chunks = (order[at : at + size] for at in range(start, len(order), size))
+            return chunks if self._batch_size else (torch.as_tensor(chunk).tolist() for chunk in chunks)
+        return drawn_apart(_read(source, start, size), seed) if self._custom else _read(source, start, size)
+
+
+def _read(source: Any, start: int, size: int) -> Iterator[Sequence[Any]]:
+    # Lists are copied, because a batch sampler may refill the one that it has just yielded.
+    items = (list(item) if isinstance(item, list) else item for item in itertools.islice(source, start, None))
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
+
+
+def _digestible(index: Any) -> Any:
+    """Indices in a form whose `repr` is the same in every process."""
+    if hasattr(index, "tolist"):
+        return index.tolist()
+    if isinstance(index, list | tuple):
+        return [_digestible(each) for each in index]
+    return index if isinstance(index, int | float | str | range) else None
+
+
+def _is_split(sampler: Any) -> bool:
+    replicas = getattr(sampler, "num_replicas", getattr(sampler, "world_size", 1))
+    return isinstance(replicas, int) and replicas > 1 and hasattr(sampler, "rank")
+
+
+def _whole(source: Any) -> Any:
+    """A copy of a sampler that the user has split among the ranks, which yields every rank's samples."""
+    whole = copy.copy(source)
+    if type(source) is data.DistributedSampler:
+        size = len(source.dataset)  # type: ignore[arg-type]
+        vars(whole).update(num_replicas=1, rank=0, num_samples=size, total_size=size)
+    elif not _is_split(source):
+        whole.sampler = _whole(source.sampler)
+    else:
+        raise CoreError(
+            f"{type(source).__name__} already splits the data among the ranks, so it would be split twice. "
+            "Make it for one replica and let prepare split it, or keep your own split with shard=False."
+        )
+    return whole

@@ -1,0 +1,1 @@
+"""What a script calls: `Runtime`, and the parts that do its work."""

@@ -1,0 +1,98 @@
+"""What happens around each call of a prepared model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core._accelerator import Accelerator
+from core._runtime.placement import in_layout
+from core._runtime.precision import HALVES, Precision
+from core._runtime.randomness import Randomness
+from core._runtime.trees import map_tree, move_tree
+from core._strategy import Strategy
+
+
+class Pacer:
+    """Cuts a lazy device's graph once for each step, whether that is a training step or an evaluation batch."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._pending = self._evaluated = False
+
+    def cut(self) -> None:
+        self._accelerator.mark_step()
+        self.stepped()
+
+    def stepped(self) -> None:
+        self._pending = self._evaluated = False
+
+    def between_batches(self) -> None:
+        if self._pending:
+            self.cut()
+        self._pending = self._accelerator.lazy
+
+    def before_call(self) -> None:
+        """A second call in a row without gradients is the next batch of a loop that has no prepared loader."""
+        if torch.is_grad_enabled():
+            self._evaluated = False
+            return
+        if self._evaluated:
+            self.cut()
+        self._pending = self._evaluated = True
+
+
+class Calls:
+    """Takes inputs to the device and the precision, and outputs back to float32."""
+
+    def __init__(self, strategy: Strategy, precision: Precision, randomness: Randomness, pacer: Pacer) -> None:
+        self.precision = precision
+        self.layout = getattr(torch, strategy.config.memory_format) if strategy.config.memory_format else None
+        self._accelerator, self._device = strategy.accelerator, strategy.device
+        self._place: Callable[[Tensor], Tensor] = strategy.place_batch
+        self._randomness, self._pacer = randomness, pacer
+        self._lazy = strategy.accelerator.lazy
+        self._converts = precision.weights is not None or self.layout is not None
+        self._moves = strategy.device.type != "cpu"
+
+    def close(self) -> None:
+        """The models are back on the CPU, and stay usable there."""
+        self._accelerator, self._device = Accelerator(), torch.device("cpu")
+        self._place, self._lazy, self._randomness.shared = Tensor.cpu, False, False
+
+    def to_device(self, tree: Any) -> Any:
+        return move_tree(tree, self._move, self._device)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        return in_layout(self._place(tensor), self.layout)
+
+    def _move_input(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.device == self._device else self._place(tensor)
+
+    def _convert(self, leaf: Any) -> Any:
+        return in_layout(self.precision.cast(leaf), self.layout) if isinstance(leaf, Tensor) else leaf
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (self._randomness.shared or self._lazy) and not torch.compiler.is_compiling():
+            self._randomness.part()
+            if self._lazy:
+                self._pacer.before_call()
+        if self._moves:
+            args, kwargs = move_tree((args, kwargs), self._move_input, self._device, modules=False)
+        if self._converts:
+            args, kwargs = map_tree(self._convert, (args, kwargs))
+        if self.precision.mixed is None:
+            return function(*args, **kwargs)
+        with self._accelerator.autocast(self._device, self.precision.mixed):
+            result = function(*args, **kwargs)
+        if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # An enclosing autocast would reuse these casts of the weights, which lead no gradient back to them.
+            torch.clear_autocast_cache()
+        return map_tree(_widen, result)
+
+
+def _widen(leaf: Any) -> Any:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALVES else leaf

@@ -1,0 +1,51 @@
+"""From settings to ranks that have met and agree."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from core._config import Launch, resolve
+from core._errors import CoreError, warn
+from core._runtime.objects import gather_objects
+from core._runtime.wire import Wire
+from core._selection import Selection
+
+
+def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
+    """Choose the plugins, and refuse what cannot work, before any device starts. Also returns the warnings."""
+    launch = Launch.read(os.environ)
+    selection = Selection(resolve(arguments, os.environ, launch), os.environ).choose()
+    if launch:
+        selection.check_launch(launch)
+    notices = [*selection.warnings(), *selection.check_options()]
+    return selection, [notice for notice in notices if not launch or notice not in launch.warned]
+
+
+def start(selection: Selection, notices: list[str]) -> Wire:
+    strategy, config = selection.strategy, selection.config
+    strategy.setup()
+    try:
+        if selection.environment.local_rank == 0:
+            for notice in notices:
+                warn(notice)
+        selection.accelerator.check_precision(config.precision, strategy.device)
+        wire = Wire(strategy)
+        choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}
+        _compare(gather_objects(wire, choices | {"precision": config.precision, "seed": config.seed}))
+    except BaseException:
+        strategy.teardown()
+        raise
+    return wire
+
+
+def _compare(choices: list[dict[str, Any]]) -> None:
+    for name, first in choices[0].items():
+        for rank, choice in enumerate(choices):
+            if choice[name] != first:
+                cure = "Each rank derives its own stream from one seed" if name == "seed" else "See `core list-plugins`"
+                raise CoreError(
+                    f"The ranks differ: rank 0 has {name}={first!r}, and rank {rank} has {name}={choice[name]!r}. "
+                    f"Give all of them the same. {cure}."
+                )

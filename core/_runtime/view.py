@@ -1,0 +1,110 @@
+"""A prepared model: a second object over the module's own attributes, whose calls go through the runtime.
+
+It is an instance of a subclass of the module's class and shares the module's `__dict__`. So `isinstance`, indexing,
+hooks, attributes and `state_dict` keys need no forwarding, and calls inside the module stay plain.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, cast
+
+from torch import nn
+
+
+class Caller(Protocol):
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Prepared:
+    """The first base of each view's class. That class holds what must not go into the shared `__dict__`."""
+
+    _core_module: ClassVar[nn.Module]
+    _core_forward: ClassVar[nn.Module]
+    _core_caller: ClassVar[Caller]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """The user's class is not told of a subclass: it might enter it in a registry."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return type(cls._core_module)(*args, **kwargs)  # `type(model)(...)` makes a plain model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self)
+        return kind._core_caller.call(kind._core_forward, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        module = copy.deepcopy(type(self)._core_module, memo)
+        return make_view(module, module, type(self)._core_caller)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((type(self)._core_module,), 0)  # unpickles as the plain module, without `core`
+
+
+def _method(name: str) -> property:
+    # A property, because it also wins over a function that was set on the instance.
+    def get(view: Prepared) -> Any:
+        kind = type(view)
+        function = getattr(kind._core_module, name)
+        if not callable(function):
+            return function
+
+        @functools.wraps(function, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = kind._core_caller.call(function, args, kwargs)
+            return view if result is kind._core_module else result
+
+        return method
+
+    return property(get, lambda view, value: vars(view).update({name: value}), lambda view: vars(view).pop(name))
+
+
+def own_methods(module: nn.Module) -> list[str]:
+    """The public methods that the module's authors wrote, besides `forward`."""
+    kind = type(unwrap(module))
+    return [
+        name
+        for name in dict.fromkeys(name for base in kind.__mro__ if not _is_torch(base) for name in vars(base))
+        if not name.startswith("_") and not hasattr(nn.Module, name)
+        if inspect.isfunction(inspect.getattr_static(kind, name))
+    ]
+
+
+def _is_torch(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "torch"
+
+
+def make_view(module: nn.Module, forward: nn.Module, caller: Caller) -> nn.Module:
+    kind = type(module)
+    namespace: dict[str, Any] = {name: _method(name) for name in ("forward", *own_methods(module))}
+    namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    namespace |= {"_core_module": module, "_core_forward": forward, "_core_caller": caller}
+    metaclass: Any = type(kind)
+    view = object.__new__(type.__new__(metaclass, kind.__name__, (Prepared, kind), namespace))
+    object.__setattr__(view, "__dict__", vars(module))
+    return cast(nn.Module, view)
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return any(isinstance(layer, Prepared) for layer in _layers(model))
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside any views and any `torch.compile`."""
+    return _layers(model)[-1]
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    layers = [model]
+    while True:
+        if isinstance(model, Prepared):
+            model = type(model)._core_module
+        elif type(model).__name__ == "OptimizedModule" and _is_torch(type(model)):
+            model = model.get_submodule("_orig_mod")
+        else:
+            return layers
+        layers.append(model)
