@@ -1,0 +1,1 @@
+"""The plugins that ship with `core`. They load through entry points and use its public names only."""

@@ -1,0 +1,115 @@
+"""Let torch's DistributedDataParallel average a model's gradients while its backward is still running.
+
+DDP does not wrap the model here. It wraps a carrier of the same parameters, and is armed just before the backward by
+passing the loss through it. So it does not matter how often, or through which methods, the model was called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import core
+
+# DDP's own bucket size. A model that fits in one bucket has nothing to overlap, and one plain exchange is faster.
+BUCKET_BYTES = 25 * 2**20
+
+
+class _Carrier(nn.Module):
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.carried = nn.ParameterList(parameters)
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+class Overlap:
+    def __init__(self, model: nn.Module, options: Mapping[str, Any], strategy: core.Strategy) -> None:
+        self._model, self._options, self._strategy = model, options, strategy
+        self._parameters: list[Tensor] = []
+        self._ddp: DistributedDataParallel | None = None
+        self._marks: Tensor | None = None
+        self._fired: set[int] = set()
+        self._hooks: list[Any] = []
+
+    def release(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+        self._ddp, self._marks, self._parameters, self._hooks = None, None, [], []
+
+    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> bool:
+        """Run the backward. Returns whether the gradients have met."""
+        parameters: list[Tensor] = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        if list(map(id, parameters)) != list(map(id, self._parameters)):  # the first call, or a layer was (un)frozen
+            self.release()
+            self._parameters = parameters
+            if self._pays() and not self._may_fire_twice(loss):
+                self._build()
+        if self._ddp is None:
+            loss.backward(**kwargs)
+            return False
+        self._fired.clear()
+        try:
+            with torch.enable_grad():
+                self._ddp(loss).backward(**kwargs)
+            if self._marks is not None:
+                self._finish(self._marks)
+        except BaseException:
+            self.release()
+            raise
+        return True
+
+    def _pays(self) -> bool:
+        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in self._model.modules()):
+            return False
+        asked = any(name != "find_unused_parameters" for name in self._options)
+        return asked or sum(each.numel() * each.element_size() for each in self._parameters) > BUCKET_BYTES
+
+    def _may_fire_twice(self, loss: Tensor) -> bool:
+        """Reentrant checkpointing can hand a parameter several gradients in one backward, which DDP refuses."""
+        nodes, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                waiting += [following for following, _ in node.next_functions]
+        found = any("CheckpointFunction" in node.name() for node in nodes)
+        return bool(self._strategy.all_reduce(torch.tensor([int(found)]).to(self._strategy.device), "max", None))
+
+    def _build(self) -> None:
+        if self._options.get("find_unused_parameters") or self._options.get("static_graph"):  # DDP sees to them itself
+            self._ddp = DistributedDataParallel(_Carrier(self._parameters), init_sync=False, **self._options)
+            return
+        # One more parameter, whose gradient tells all ranks which of the others any rank has used.
+        marks = self._marks = nn.Parameter(self._parameters[0].new_zeros(len(self._parameters)))
+        self._ddp = DistributedDataParallel(_Carrier([marks, *self._parameters]), init_sync=False, **self._options)
+        for position, parameter in enumerate(self._parameters):
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
+            self._hooks.append((node, node.register_prehook(lambda _, at=position: self._fired.add(at))))
+        # DDP lays out its buckets by the first backward that it sees, and the layout decides the order of additions.
+        # An empty backward in a fixed order gives a resumed run the same layout, and so the same bits.
+        kept = [parameter.grad for parameter in self._parameters]
+        with torch.enable_grad():
+            self._ddp(marks)
+        for parameter in (*reversed(self._parameters), marks):
+            parameter.grad = None
+            parameter.backward(torch.zeros_like(parameter))
+        for parameter, gradient in zip(self._parameters, kept, strict=True):
+            parameter.grad = gradient
+
+    def _finish(self, marks: Tensor) -> None:
+        """DDP waits for every parameter, so give it zeros for those that this rank did not use."""
+        idle = [each for position, each in enumerate(self._parameters) if position not in self._fired]
+        have = [parameter.grad is not None for parameter in self._parameters]
+        marks.grad = None
+        ours = torch.ones_like(marks) if all(have) else marks.new_tensor(have)
+        torch.autograd.backward([*idle, marks], [*map(torch.zeros_like, idle), ours])
+        if not all(have):
+            assert marks.grad is not None
+            for parameter, used in zip(self._parameters, (marks.grad != 0).tolist(), strict=True):
+                if not used:
+                    parameter.grad = None

@@ -1,0 +1,66 @@
+"""A strategy whose ranks are processes, started by torchelastic and joined by torch.distributed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import core
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from builtin_plugins.distributed.world import World
+
+
+class ProcessGroupStrategy(core.Strategy):
+    """Works with any accelerator that has a `distributed_backend`, or `collectives_on_cpu`."""
+
+    _world: World
+
+    @classmethod
+    def offer(
+        cls,
+        priority: int,
+        reason: str,
+        config: core.Config,
+        accelerator: core.Accelerator,
+        environment: core.Environment,
+    ) -> core.Offer | core.Decline:
+        """The answer to `make_strategy` for this class."""
+        if not accelerator.distributed_backend and not accelerator.collectives_on_cpu:
+            return core.Decline(cls.name, f"accelerator {accelerator.name} names no torch.distributed back end")
+        return core.Offer(cls.name, priority, lambda: cls(config, accelerator, environment), reason)
+
+    def launch(self, job: core.Job) -> None:
+        from builtin_plugins.launcher.agent import launch
+
+        launch(job, self)
+
+    def setup(self) -> None:
+        from builtin_plugins.distributed.world import World
+
+        super().setup()
+        try:
+            self._world = World(self)
+        except BaseException:
+            super().teardown()
+            raise
+
+    def teardown(self) -> None:
+        self._world.leave()
+        super().teardown()
+
+    def new_group(self, ranks: tuple[int, ...]) -> object:
+        return self._world.new_group(ranks)
+
+    def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        return self._world.all_gather(tensor, group)
+
+    def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
+        return self._world.all_reduce(tensor, op, group)
+
+    def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
+        return self._world.broadcast(tensor, src, group)
+
+    def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        return self._world.all_to_all(tensor, group)

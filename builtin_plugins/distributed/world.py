@@ -1,0 +1,101 @@
+"""The process group of one runtime, and its collectives."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import core
+from builtin_plugins.distributed.arrival import arrive, loopback_only
+
+_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
+# What every back end carries. Other dtypes travel as their bytes.
+_CARRIED = {torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class World:
+    def __init__(self, strategy: core.Strategy) -> None:
+        accelerator, environment = strategy.accelerator, strategy.environment
+        self._device, self._size = strategy.device, environment.world_size
+        self._staged = accelerator.collectives_on_cpu
+        self._timeout = timedelta(seconds=strategy.config.timeout)
+        self._on_one_machine = environment.main_address in (None, "127.0.0.1", "localhost", "::1")
+        self._groups: list[Any] = []
+        backend = "gloo" if self._staged else str(accelerator.distributed_backend)
+        self._adopted = dist.is_available() and dist.is_initialized()
+        if self._adopted:
+            self._adopt(strategy)
+            return
+        if not dist.is_available() or not all(
+            dist.is_backend_available(each.split(":")[-1]) for each in backend.split(",")
+        ):
+            raise core.CoreError(
+                f"Accelerator {accelerator.name!r} needs the torch.distributed back end {backend!r}, which this torch "
+                f"({torch.__version__}) lacks. Install a build that has it, or the vendor's package that adds it."
+            )
+        store = arrive(strategy, backend)
+        excepthook = sys.excepthook  # torch puts in a hook of its own, one more for each group
+        with loopback_only(self._on_one_machine):
+            dist.init_process_group(
+                backend, store=store, rank=environment.global_rank, world_size=self._size, timeout=self._timeout
+            )
+        sys.excepthook = excepthook
+
+    def _adopt(self, strategy: core.Strategy) -> None:
+        environment = strategy.environment
+        if (dist.get_rank(), dist.get_world_size()) != (environment.global_rank, self._size):
+            raise core.CoreError(
+                f"The existing process group makes this rank {dist.get_rank()} of {dist.get_world_size()}, but the "
+                f"environment {environment.name!r} says {environment.global_rank} of {self._size}. "
+                "Make the group from the launcher's values, or leave making it to the Runtime."
+            )
+        self._staged |= self._device.type != "cpu" and dist.get_backend() == "gloo"
+        name = torch.tensor(list(socket.gethostname().encode().ljust(256, b"\0")), dtype=torch.uint8)
+        rows = self.all_gather(name.to(self._device), None).tolist()
+        environment.locate([bytes(row).rstrip(b"\0").decode() for row in rows])
+
+    def leave(self) -> None:
+        if dist.is_initialized():
+            for group in self._groups if self._adopted else [None]:
+                dist.destroy_process_group(group)
+        self._groups.clear()
+
+    def new_group(self, ranks: tuple[int, ...]) -> object:
+        with loopback_only(self._on_one_machine):
+            group = dist.new_group(list(ranks), timeout=self._timeout)
+        if dist.get_rank() in ranks:
+            self._groups.append(group)
+        return group
+
+    def _out(self, tensor: Tensor) -> Tensor:
+        tensor = (tensor.cpu() if self._staged else tensor).resolve_conj().resolve_neg()
+        return tensor if tensor.dtype in _CARRIED else tensor.as_strided(tensor.shape, (1,)).view(torch.uint8)
+
+    def _back(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return (tensor if tensor.dtype == dtype else tensor.view(dtype)).to(self._device)
+
+    def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        sent, ranks = self._out(tensor), len(group.ranks) if group else self._size
+        received = sent.new_empty(ranks * len(sent))
+        _gather_into(received, sent, group.handle if group else None)
+        return self._back(received, tensor.dtype).view(ranks, -1)
+
+    def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
+        dist.all_reduce(sent := self._out(tensor), _OPS[op], group.handle if group else None)
+        return self._back(sent, tensor.dtype)
+
+    def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
+        dist.broadcast(sent := self._out(tensor), src, group.handle if group else None)
+        return self._back(sent, tensor.dtype)
+
+    def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        received = torch.empty_like(sent := self._out(tensor))
+        dist.all_to_all_single(received, sent, group=group.handle if group else None)
+        return self._back(received, tensor.dtype)

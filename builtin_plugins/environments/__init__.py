@@ -1,0 +1,1 @@
+"""What may have started this process."""

@@ -1,0 +1,54 @@
+"""The `env` environment: plain RANK and WORLD_SIZE, or a process group that the script has already made."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import core
+from builtin_plugins.environments.variables import LOOPBACK_NAMES, Launched, Variables
+
+
+class Env(Launched):
+    def __init__(self, variables: Variables, config: core.Config, group: Any) -> None:
+        if found := variables.first("RANK", "WORLD_SIZE", "LOCAL_RANK") if not group else None:
+            variables.require("RANK", "WORLD_SIZE", because=found)
+            self.global_rank, self.world_size = variables.rank("RANK", "WORLD_SIZE")
+            if self.world_size > 1:
+                variables.require("MASTER_ADDR", "MASTER_PORT", because="WORLD_SIZE")
+        else:
+            self.global_rank, self.world_size = group.get_rank(), group.get_world_size()
+        self.main_address, self.main_port = variables.address(), variables.port()
+        self.creates_processes_externally = self.world_size > 1
+        self._place(variables, config)
+
+    def _place(self, variables: Variables, config: core.Config) -> None:
+        """The device is bound before the ranks meet, so what is not given is guessed until `locate`."""
+        one_machine = self.main_address in (None, *LOOPBACK_NAMES)
+        unknown = ["node_rank", "local_rank", "local_world_size"]
+        self.local_rank = self.global_rank if one_machine else 0
+        if variables.text("LOCAL_RANK"):
+            self.local_rank = variables.number("LOCAL_RANK", most=self.global_rank)
+            unknown.remove("local_rank")
+        guess = self.world_size if one_machine else min(config.device_count or 1, self.world_size)
+        self.local_world_size = max(self.local_rank + 1, guess if "local_rank" not in unknown or one_machine else 1)
+        if variables.text("LOCAL_WORLD_SIZE") and variables.text("LOCAL_RANK"):
+            self.local_world_size = variables.rank("LOCAL_RANK", "LOCAL_WORLD_SIZE")[1]
+            variables.number("LOCAL_WORLD_SIZE", most=self.world_size)
+            unknown.remove("local_world_size")
+        if name := variables.first("NODE_RANK", "GROUP_RANK"):
+            self.node_rank = variables.number(name, most=self.world_size - 1)
+            unknown.remove("node_rank")
+        self.unknown = tuple(unknown)
+
+
+@core.hookimpl
+def detect_environment(config: core.Config, environ: Mapping[str, str]) -> core.Offer | core.Decline:
+    variables, dist = Variables(environ), sys.modules.get("torch.distributed")
+    group = dist if dist and dist.is_available() and dist.is_initialized() else None
+    found = variables.first("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if not found and not group:
+        return core.Decline("env", "RANK and WORLD_SIZE are not set")
+    reason = "a process group exists" if group else f"{found} is set"
+    return core.Offer("env", 20, lambda: Env(variables, config, group), reason)

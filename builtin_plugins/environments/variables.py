@@ -1,0 +1,75 @@
+"""Read a launcher's variables, with errors that name the variable and its value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import core
+
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
+
+
+class Variables:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    def text(self, name: str) -> str | None:
+        return self._environ.get(name, "").strip() or None
+
+    def first(self, *names: str) -> str | None:
+        """The first of these names that is set."""
+        return next((name for name in names if self.text(name)), None)
+
+    def require(self, *names: str, because: str) -> None:
+        if missing := [name for name in names if not self.text(name)]:
+            raise core.CoreError(
+                f"{because}={self.text(because)} is set, but not {' or '.join(missing)}. Set all of "
+                f"{', '.join(names)} on every rank, or unset {because} to run alone."
+            )
+
+    def number(self, name: str, least: int = 0, most: int = 2**31) -> int:
+        text = self.text(name) or ""
+        if not (text.isascii() and text.isdigit() and len(text) < 12 and least <= int(text) <= most):
+            limits = f"from {least} to {most}" if most < 2**31 else f"of {least} or more"
+            raise core.CoreError(f"{name}={text!r} is not valid. It has to be a whole number {limits}.")
+        return int(text)
+
+    def rank(self, name: str, size_name: str) -> tuple[int, int]:
+        """A rank, and the size that it has to stay below."""
+        rank, size = self.number(name), self.number(size_name, least=1)
+        if rank >= size:
+            raise core.CoreError(
+                f"{name}={rank} is not below {size_name}={size}. Ranks count from 0: give each process one of "
+                f"0 to {size - 1}, or raise {size_name}."
+            )
+        return rank, size
+
+    def at_most(self, name: str, limit_name: str) -> None:
+        if self.number(name) > self.number(limit_name):
+            raise core.CoreError(
+                f"{name}={self.text(name)} cannot be above {limit_name}={self.text(limit_name)}. Correct one of them."
+            )
+
+    def port(self) -> int | None:
+        return self.number("MASTER_PORT", 1, 65535) if self.text("MASTER_PORT") else None
+
+    def address(self) -> str | None:
+        return (self.text("MASTER_ADDR") or "").strip("[]") or None
+
+
+class Launched(core.Environment):
+    """Ranks that something else has started. What that does not say is learnt from the ranks' host names."""
+
+    creates_processes_externally = True
+    may_bind_devices = True
+    unknown: tuple[str, ...] = ()
+
+    def locate(self, hosts: Sequence[str]) -> None:
+        ours = hosts[self.global_rank]
+        learnt = {
+            "local_rank": hosts[: self.global_rank].count(ours),
+            "local_world_size": hosts.count(ours),
+            "node_rank": list(dict.fromkeys(hosts)).index(ours),
+        }
+        for name in self.unknown:
+            setattr(self, name, learnt[name])

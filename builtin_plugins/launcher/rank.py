@@ -1,0 +1,66 @@
+"""The rank's side: make a forked or spawned process behave like one that `python` started."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+
+import numpy
+import torch
+from attrs import frozen
+
+import core
+
+# torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
+LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
+_PR_SET_PDEATHSIG = 1
+
+
+@frozen
+class RankMain:
+    job: core.Job
+    stdin: int | None
+
+    def main(self) -> None:
+        self._begin()
+        _end(self.job.run(int(os.environ["RANK"])))
+
+    def _begin(self) -> None:
+        if sys.platform == "linux":  # torch asks for SIGINT, which a rank inside a collective does not act on
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        for sign in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(sign) != signal.SIG_IGN:
+                signal.signal(sign, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # Forked ranks would all go on with the launcher's random state.
+        torch.default_generator.seed()
+        numpy.random.seed()
+        multiprocessing.set_start_method(None, force=True)
+        for name in LOGGERS:
+            logging.getLogger(name).setLevel(logging.NOTSET)
+        if self.stdin is not None and os.environ["LOCAL_RANK"] == "0":  # multiprocessing has closed it
+            sys.stdin = open(self.stdin)  # noqa: SIM115
+        gc.freeze()  # the launcher's objects: collecting would only copy their pages
+
+
+def _end(code: int) -> None:
+    """What Python does at exit and multiprocessing leaves out, so that the script's logs and files are whole."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr, *gc.get_objects()):
+        if issubclass(type(stream), io.IOBase):
+            with contextlib.suppress(Exception):
+                stream.flush()
+    vars(sys.modules["__main__"]).clear()
+    gc.collect()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(code)

@@ -1,0 +1,96 @@
+"""The command line. Exit codes: 0 success, 1 failure, 2 bad usage."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from core._config import FLAG_SETTINGS, MEMORY_FORMATS, PRECISIONS, flag, parse_settings
+from core._errors import CoreError, RankError, UsageError, nearest
+
+_SETTINGS_HELP = {
+    "accelerator": ("NAME", "use this accelerator in place of the best one"),
+    "strategy": ("NAME", "use this strategy in place of the best one"),
+    "environment": ("NAME", "use this environment in place of the detected one"),
+    "devices": ("N", "how many devices of each machine, or their indices: 0,2"),
+    "precision": ("P", ", ".join(PRECISIONS)),
+    "seed": ("N", "seed Python, NumPy and torch"),
+    "memory_format": ("F", ", ".join(MEMORY_FORMATS)),
+    "timeout": ("SECONDS", "how long a rank waits for the others (1800)"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(allow_abbrev=False, **keywords)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings", "Each is also a variable, such as CORE_DEVICES.")
+    for name, (metavar, text) in _SETTINGS_HELP.items():
+        group.add_argument(flag(name), metavar=metavar, help=text)
+    group.add_argument("--debug", action="store_const", const=True, help="check that ranks make the same collectives")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="core", description="Run one PyTorch script on any device and any number of ranks.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def add(name: str, text: str, **keywords: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text.capitalize() + ".", **keywords)
+
+    listing = add("list-plugins", "show the plugins, and what a run would choose and why")
+    listing.add_argument("--json", action="store_true", help="print JSON")
+    listing.add_argument("--strict", action="store_true", help="exit with 1 if a plugin is broken")
+    _add_settings(listing)
+
+    run = add("run", "start a script's ranks", usage="core run [options] SCRIPT | -m MODULE [arguments]")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, with its arguments")
+    _add_settings(run)
+    return parser
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        match = nearest(unknown[0].partition("=")[0], map(flag, FLAG_SETTINGS), cutoff=0.7)
+        cure = f"Did you mean {match}?" if match else f"See `core {arguments.command or ''} --help`.".replace("  ", " ")
+        raise UsageError(f"There is no option {unknown[0]}. {cure}")
+    if not arguments.command and not arguments.version:
+        raise UsageError(f"Give a command.\n\n{parser.format_help()}")
+    given = {name: getattr(arguments, name, None) for name in FLAG_SETTINGS}
+    arguments.flags = parse_settings(given, flag)
+    return arguments
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(sys.argv[1:] if words is None else words)
+        if arguments.version:
+            from importlib import metadata
+
+            print("core", metadata.version("core"))
+            return 0
+        code: int = import_module(f"core._cli.{arguments.command.replace('-', '_')}").main(arguments)
+        sys.stdout.flush()
+        return code
+    except CoreError as error:
+        print(f"core: {error}", file=sys.stderr)
+        if isinstance(error, RankError):
+            return error.exit_code if error.exit_code >= 0 else 128 - error.exit_code
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `core list-plugins | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,1 @@
+"""`core run` and `core.launch`: what runs in a rank, and how its failure comes back."""

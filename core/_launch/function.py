@@ -1,0 +1,155 @@
+"""`core.launch`: run a function on every local rank, from a clean process."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+from attrs import frozen
+
+from core._config import FLAG_SETTINGS, Launch, parse_settings, resolve
+from core._errors import CoreError, RankError, UsageError, describe, warn
+from core._launch.jobs import run_job
+from core._launch.processes import die_with_parent
+from core._selection import Selection
+
+T = TypeVar("T")
+
+# The caller's import path comes first: its `core`, and the modules that its function refers to, are found by it.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from core._launch.function import serve; serve(sys.argv[1])"
+
+
+def launch(fn: Callable[..., T], /, *args: Any, **settings: Any) -> list[T]:
+    """Run `fn(rt, *args)` on every rank of this machine, each with a `Runtime` of its own.
+
+    The ranks come from a clean process, so this works from a notebook and whatever the caller has done with torch.
+    `fn`, `args` and the results travel by value. Under torchrun or a scheduler, where the ranks exist already, `fn`
+    runs in this process.
+
+    Args:
+        fn: Any function that cloudpickle can carry, lambdas and notebook functions included.
+        *args: Its arguments after the runtime. Tensors arrive on the CPU.
+        **settings: Those of `Runtime`. Unset, `devices` is all of them, or 1 on the CPU.
+
+    Returns:
+        The results in rank order, with their tensors on the CPU.
+
+    Raises:
+        RankError: A rank failed. It has `.rank`, and the original traceback in its message.
+        CoreError: A setting is not valid, or something cannot be pickled.
+    """
+    if not callable(fn):
+        raise UsageError(f"launch takes a function first, not a {type(fn).__name__}. Pass `fn`, not `fn(...)`.")
+    environ = {name: value for name, value in os.environ.items() if name != Launch.VARIABLE}
+    selection = Selection(resolve(settings, environ), environ).choose(launching=True)
+    if selection.environment.creates_processes_externally and selection.environment.world_size > 1:
+        return [pickle.loads(_call(fn, args, settings)[1])]
+    for notice in selection.warnings():
+        warn(notice)
+    with tempfile.TemporaryDirectory(prefix="core-") as folder:
+        Path(folder, "settings").write_bytes(_by_value(settings, "A setting", settings.get("plugins") or ()))
+        Path(folder, "call").write_bytes(_by_value((fn, args), "The function or an argument", [fn]))
+        code = _wait(subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], env=environ))
+        if Path(folder, "error").exists():
+            raise pickle.loads(Path(folder, "error").read_bytes())
+        results = sorted(Path(folder).glob("result-*"), key=lambda path: int(path.name.partition("-")[2]))
+        if code:
+            raise CoreError(f"The launcher ended with code {code} before its ranks did. See its output above.")
+        ranks = (selection.config.device_count or 1) // selection.strategy.devices_per_rank
+        if len(results) < ranks:
+            rank = next(rank for rank in range(ranks) if Path(folder, f"result-{rank}") not in results)
+            raise RankError(
+                f"Rank {rank} exited before the function returned. Return instead of calling exit.", rank, 0
+            )
+        return [pickle.loads(path.read_bytes()) for path in results]
+
+
+def _wait(launcher: subprocess.Popen[bytes]) -> int:
+    try:
+        return launcher.wait()
+    except BaseException:  # Ctrl-C, or a notebook's interrupt, which reaches this process alone
+        launcher.send_signal(signal.SIGINT)
+        try:
+            launcher.wait(5)
+        except subprocess.TimeoutExpired:
+            launcher.kill()
+            launcher.wait()
+        raise
+
+
+def serve(folder: str) -> None:
+    """The clean process. It leaves the call packed, because unpacking may start threads or a device."""
+    die_with_parent()
+    try:
+        settings = pickle.loads(Path(folder, "settings").read_bytes())
+        selection = Selection(resolve(settings, os.environ), os.environ).choose(launching=True)
+        flags = parse_settings({name: value for name, value in settings.items() if name in FLAG_SETTINGS})
+        run_job(selection, flags, _Task(folder), folder, tracebacks=True)
+    except CoreError as error:
+        Path(folder, "error").write_bytes(pickle.dumps(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@frozen
+class _Task:
+    folder: str
+
+    def __call__(self) -> None:
+        settings = pickle.loads(Path(self.folder, "settings").read_bytes())
+        fn, args = pickle.loads(Path(self.folder, "call").read_bytes())
+        rank, result = _call(fn, args, settings)
+        Path(self.folder, f"result-{rank}").write_bytes(result)
+
+
+def _call(fn: Callable[..., Any], args: tuple[Any, ...], settings: dict[str, Any]) -> tuple[int, bytes]:
+    from core._runtime.runtime import Runtime
+
+    with Runtime(**settings) as runtime:
+        return runtime.global_rank, _by_value(fn(runtime, *args), "The function's result")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(item, torch.Tensor) and not item.is_meta and (not item.is_cpu or item.grad_fn):
+            plain = item.detach().cpu()
+            if isinstance(item, torch.nn.Parameter):
+                return torch.nn.Parameter, (plain, item.requires_grad)
+            return torch.Tensor.detach, (plain,)
+        return super().reducer_override(item)
+
+
+def _by_value(value: Any, what: str, code: Any = ()) -> bytes:
+    """Pickle with tensors on the CPU. Modules of `code` that a new process could not import go along too."""
+    names = {item.__name__ if isinstance(item, type(sys)) else getattr(item, "__module__", None) for item in code}
+    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = [sys.modules[name] for name in names if name in sys.modules and not _importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        _Pickler(file := io.BytesIO()).dump(value)
+    except Exception as error:
+        raise CoreError(
+            f"{what} cannot be sent between processes ({describe(error)}). "
+            "Pass plain data, and make open files, locks and prepared loaders inside the function."
+        ) from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
+
+
+def _importable(name: str) -> bool:
+    top = name.partition(".")[0]
+    return top in sys.builtin_module_names or PathFinder.find_spec(top) is not None

@@ -1,0 +1,63 @@
+"""Hand a task to the chosen strategy's launcher."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attrs import frozen
+
+from core._config import Launch
+from core._errors import RankError
+from core._launch.reports import Report, first_cause
+from core._selection import Selection
+from core._values import Job
+
+# A rank that has only lost its connection waits this long, so that the launcher sees the cause first.
+_YIELD_SECONDS = 3.0
+
+
+@frozen
+class _Guarded:
+    """Runs the task in a rank, and turns its ending into a report and an exit code."""
+
+    task: Callable[[], None]
+    folder: str
+    tracebacks: bool
+
+    def __call__(self, rank: int) -> int:
+        try:
+            self.task()
+        except SystemExit as ending:
+            if ending.code is None or isinstance(ending.code, int):
+                return (ending.code or 0) % 256
+            print(ending.code, file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        except BaseException as error:
+            report = Report.of(error, rank, self.tracebacks)
+            report.write(self.folder)
+            if report.is_effect:
+                time.sleep(_YIELD_SECONDS)
+            return report.exit_code
+        return 0
+
+
+def run_job(
+    selection: Selection, flags: Mapping[str, Any], task: Callable[[], None], folder: str, *, tracebacks: bool
+) -> None:
+    """Run `task` in every rank of this machine. Call it in a clean process only.
+
+    Raises:
+        RankError: With the first cause.
+    """
+    launch = selection.as_launch(flags)
+    os.environ[Launch.VARIABLE] = launch.encode()
+    try:
+        selection.strategy.launch(Job(run=_Guarded(task, folder, tracebacks)))
+    except RankError as seen:
+        raise first_cause(folder, seen, launch.device_count) from None
