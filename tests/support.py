@@ -1,0 +1,192 @@
+"""What the tests share: real commands, real ranks, and plain PyTorch to compare with."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+import warnings
+from copy import deepcopy
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, TensorDataset
+
+import core
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+DIGITS = ROOT / "examples" / "digits.py"
+
+
+def start(*words, env=None, **keywords):
+    program = BIN / words[0] if (BIN / words[0]).exists() else words[0]
+    keywords = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **keywords}
+    environ = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    return subprocess.Popen([str(program), *map(str, words[1:])], env=environ, text=True, **keywords)
+
+
+def finish(process, code=0, timeout=200, input=None):
+    try:
+        out, err = process.communicate(input, timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise
+    assert code is None or process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*words, code=0, timeout=200, **keywords):
+    """Run a command of this virtual environment, and check its exit code."""
+    return finish(start(*words, **keywords), code, timeout)
+
+
+def write(path, source):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Ranks:
+    """Tests that run inside real ranks. Starting ranks takes seconds, so one launch runs all cases of a size.
+
+    `@ranks.case` on `def test_x(rt)` makes it a test for each world size. Each case gets a Runtime of its own.
+    """
+
+    def __init__(self, *sizes, **settings):
+        self.sizes, self.settings, self.cases = sizes, settings, {}
+        self.results = functools.cache(self._launch)
+
+    def case(self, function=None, *, sizes=None, each=({},), **settings):
+        if function is None:
+            return functools.partial(self.case, sizes=sizes, each=each, **settings)
+        variants = {",".join(f"{key}={value}" for key, value in one.items()): one for one in each}
+        for label, variant in variants.items():
+            self.cases[function.__name__, label] = function, sizes or self.sizes, settings, variant
+
+        @pytest.mark.parametrize("label", variants)
+        @pytest.mark.parametrize("size", sizes or self.sizes)
+        def test(size, label):
+            for rank, outcomes in enumerate(self.results(size)):
+                assert not outcomes[function.__name__, label], f"rank {rank}:\n{outcomes[function.__name__, label]}"
+
+        # A rank imports the test module, and finds the cases through any one of its tests.
+        test.ranks = self
+        return test
+
+    def _launch(self, size):
+        function, name = next(iter(self.cases.values()))[0], next(iter(self.cases))[0]
+        return core.launch(_run_cases, function.__module__, name, devices=size, **self.settings)
+
+
+def _run_cases(outer, module, name):
+    ranks = getattr(__import__(module), name).ranks
+    outer.close()
+    outcomes = {}
+    for key, (function, sizes, settings, variant) in ranks.cases.items():
+        if outer.world_size not in sizes:
+            continue
+        ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy")}
+        theirs = {name: value for name, value in variant.items() if name not in ours}
+        try:
+            with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **settings, **ours}) as rt:
+                warnings.simplefilter("error", core.CoreWarning)
+                function(rt, **theirs)
+                rt.barrier()
+            outcomes[key] = None
+        except BaseException:
+            outcomes[key] = traceback.format_exc()
+    return outcomes
+
+
+def regression(samples, seed=0, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(seed)
+    return TensorDataset(*(torch.randn(samples, width, generator=generator, dtype=dtype) for width in (4, 1)))
+
+
+def mlp(seed=0, dtype=torch.float64):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype)
+
+
+def plain_loss(model, x, y):
+    return mse_loss(model(x), y)
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.05, weight_decay=0.1)
+
+
+def assert_same(ours, theirs, atol=1e-9):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=atol, check_device=False)
+
+
+def assert_parity(rt, model, data=None, loss=plain_loss, optimizer=adamw, epochs=2, batch=2, atol=1e-9):
+    """Train through `rt`, and in plain PyTorch on batches as large as all ranks' together."""
+    data = regression(13) if data is None else data
+    reference = deepcopy(model)
+    theirs = optimizer(reference.parameters())
+    model, ours, loader = rt.prepare(model, optimizer(model.parameters()), DataLoader(data, batch))
+    for _ in range(epochs):
+        for x, y in loader:
+            rt.backward(loss(model, x, y))
+            rt.optimizer_step(ours)
+            ours.zero_grad()
+        for x, y in DataLoader(data, batch * rt.world_size):
+            loss(reference, x, y).backward()
+            theirs.step()
+            theirs.zero_grad()
+    assert_same(model.state_dict(), reference.state_dict(), atol)
+    return model
+
+
+def assert_ranks_equal(rt, tensors):
+    for rows in rt.all_gather(list(tensors)):
+        assert all(torch.equal(row, rows[0]) for row in rows)
+
+
+def told(category=core.CoreWarning):
+    """Records warnings, like `pytest.warns`, but lets a rank that is not the one to speak record none."""
+    return _Told(category)
+
+
+class _Told(warnings.catch_warnings):
+    def __init__(self, category):
+        super().__init__(record=True)
+        self.category, self.messages = category, []
+
+    def __enter__(self):
+        self.log = super().__enter__()
+        warnings.simplefilter("always", self.category)
+        return self.messages
+
+    def __exit__(self, *error):
+        self.messages += [str(each.message) for each in self.log if each.category is self.category]
+        super().__exit__(*error)
