@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "installs")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,3 +12,23 @@ def _no_outside_settings():
         if name.startswith("CORE_") or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS", "PJRT_DEVICE"):
             del os.environ[name]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def wheels(tmp_path_factory):
+    """A folder with the wheel of `core`."""
+    from installs import build
+    from support import ROOT
+
+    build(ROOT, folder := tmp_path_factory.mktemp("wheels"))
+    return folder
+
+
+@pytest.fixture
+def installed(tmp_path, wheels):
+    """A fresh virtual environment outside the checkout, with `core` from its wheel."""
+    from installs import Venv
+
+    environment = Venv(tmp_path)
+    environment.install(*wheels.glob("core-*.whl"))
+    return environment

@@ -5,11 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import tempfile
 
 from core._config import resolve
 from core._errors import UsageError
-from core._launch.jobs import run_job
+from core._launch.jobs import job_folder, run_job
 from core._launch.script import Script
 from core._selection import Selection
 
@@ -25,6 +24,6 @@ def main(arguments: argparse.Namespace) -> int:
     selection = Selection(resolve(arguments.flags, os.environ), os.environ).choose(launching=True)
     for notice in selection.warnings():
         print(f"core: warning: {notice}", file=sys.stderr)
-    with tempfile.TemporaryDirectory(prefix="core-") as folder:
+    with job_folder() as folder:
         run_job(selection, arguments.flags, script, folder, tracebacks=selection.config.debug)
     return 0

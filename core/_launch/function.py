@@ -8,7 +8,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -19,7 +18,7 @@ from attrs import frozen
 
 from core._config import FLAG_SETTINGS, Launch, parse_settings, resolve
 from core._errors import CoreError, RankError, UsageError, describe, warn
-from core._launch.jobs import run_job
+from core._launch.jobs import job_folder, run_job
 from core._launch.processes import die_with_parent
 from core._selection import Selection
 
@@ -56,7 +55,7 @@ def launch(fn: Callable[..., T], /, *args: Any, **settings: Any) -> list[T]:
         return [pickle.loads(_call(fn, args, settings)[1])]
     for notice in selection.warnings():
         warn(notice)
-    with tempfile.TemporaryDirectory(prefix="core-") as folder:
+    with job_folder() as folder:
         Path(folder, "settings").write_bytes(_by_value(settings, "A setting", settings.get("plugins") or ()))
         Path(folder, "call").write_bytes(_by_value((fn, args), "The function or an argument", [fn]))
         code = _wait(subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], env=environ))

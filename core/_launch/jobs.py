@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import frozen
@@ -45,6 +48,16 @@ class _Guarded:
                 time.sleep(_YIELD_SECONDS)
             return report.exit_code
         return 0
+
+
+@contextmanager
+def job_folder() -> Iterator[str]:
+    # Not TemporaryDirectory: a forked rank would run its exit handler, and take the reports with it.
+    folder = tempfile.mkdtemp(prefix="core-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def run_job(
