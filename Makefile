@@ -2,25 +2,49 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-cpu test-xla test-cuda lint clean
 
 demo: .venv/.ready
 	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
 
-test: .venv/.ready
-	$(BIN)/pytest -n 2 --dist loadfile
+test: test-cpu test-xla
+
+test-cpu: .venv/.ready
+	$(BIN)/python $(PYTEST)
+
+test-xla: .venv-xla/.ready
+	.venv-xla/bin/python $(PYTEST) tests/xla
+
+# Needs a GPU, and a CUDA build of torch.
+test-cuda: .venv-cuda/.ready
+	.venv-cuda/bin/python -m pytest --require-gpu tests/cuda/test_gpu.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=plugins_xla/src $(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf .venv build dist site
+	rm -rf .venv .venv-* build dist site
 
-.venv/.ready: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt -e .
+# $(call environment,what pip installs besides core and the tools)
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(1) -r requirements-dev.txt -e .
 	touch $@
+endef
+PROJECTS := pyproject.toml requirements-dev.txt $(wildcard plugins_*/pyproject.toml)
+
+.venv/.ready: $(PROJECTS)
+	$(call environment,'$(TORCH)' -e plugins_cuda)
+
+# torch_xla needs the torch of its own version. The oldest pluggy that we support is tested here too.
+.venv-xla/.ready: $(PROJECTS)
+	$(call environment,torch==2.9.0 'pluggy==1.6.*' -e plugins_xla)
+
+.venv-cuda/.ready: $(PROJECTS)
+	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(call environment,-e plugins_cuda)

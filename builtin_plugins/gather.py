@@ -21,7 +21,10 @@ class _Gather(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         runtime, group = context.runtime, context.group
         row = group.ranks.index(runtime.global_rank) if group else runtime.global_rank
-        return runtime.all_reduce(gradient, "sum", group)[row], None, None
+        if gradient.is_complex():
+            return runtime.all_reduce(gradient, "sum", group)[row], None, None
+        total = runtime.strategy.all_reduce(gradient.detach().reshape(-1).clone(), "sum", group)
+        return total.reshape(gradient.shape)[row], None, None
 
 
 def gather_with_gradients(runtime: core.Runtime, tensor: Tensor, group: core.Group | None) -> Tensor:

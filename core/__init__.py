@@ -37,6 +37,8 @@ else:
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that `import core` does not import torch.
         homes = {"Runtime": "core._runtime.runtime", "launch": "core._launch.function"}
+        if name == "testing":
+            return _import_module("core.testing")
         if name not in homes:
             raise AttributeError(f"module 'core' has no attribute {name!r}")
         return getattr(_import_module(homes[name]), name)

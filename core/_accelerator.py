@@ -31,6 +31,7 @@ class Accelerator:
         name: The offer's name. Filled in if left empty.
         precisions: The precisions that the device can run.
         distributed_backend: Its torch.distributed back end. With one, the built-in strategies work on several devices.
+        strategies: The only strategies that work on it, by name. `None` admits any.
         collectives_on_cpu: It has no collective library, so the built-in strategies exchange copies on the CPU.
         fork_safe: A process that has only imported torch and this plugin may fork the ranks, which starts them sooner.
         lazy: Work is recorded until `mark_step`. The runtime then calls that once a step, and loaders read ahead.
@@ -41,6 +42,7 @@ class Accelerator:
     name: str = ""
     precisions: Collection[str] = ("32",)
     distributed_backend: str | None = None
+    strategies: Collection[str] | None = None
     collectives_on_cpu: bool = False
     fork_safe: bool = False
     lazy: bool = False

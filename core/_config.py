@@ -15,6 +15,8 @@ from attrs import field, frozen
 from core._errors import UsageError, suggest
 
 PRECISIONS = ("32", "64", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+# How other libraries spell them.
+_ELSEWHERE = {"32-true": "32", "64-true": "64", "no": "32", "bf16": "bf16-mixed", "16": "16-mixed", "fp16": "16-mixed"}
 MEMORY_FORMATS = ("channels_last", "channels_last_3d", "contiguous_format")
 
 
@@ -59,7 +61,7 @@ def _one_of(*known: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         name = str(value).strip().lower().removeprefix("torch.")
         if name not in known:
-            raise ValueError(suggest(name, known))
+            raise ValueError(suggest(_ELSEWHERE.get(name, name), known))
         return name
 
     return parse

@@ -12,7 +12,7 @@ import pluggy
 from attrs import define, field, frozen
 
 from core import _hookspecs
-from core._errors import describe, suggest, warn
+from core._errors import CoreError, describe, suggest, warn
 from core._hookspecs import DISCOVERY_HOOKS, HOOKS, PROJECT
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Plugin:
     name: str
     distribution: str | None = None
     version: str | None = None
+    requires: Sequence[str] = ()
     status: str = "loaded"
     error: str | None = None
     implementations: Sequence[Implementation] = ()
@@ -79,9 +80,15 @@ def discover(environ: Mapping[str, str], objects: Sequence[object] = ()) -> list
     """Load the installed plugins and then `objects`, in an order that does not depend on the order of installing."""
     disabled = {name.strip().lower() for name in environ.get("CORE_DISABLE_PLUGINS", "").split(",")} - {""}
     plugins = []
-    for plugin, get in sorted(_installed(), key=lambda found: (found[0].name, found[0].distribution)):
+    installed = sorted(_installed(), key=lambda found: (found[0].name, found[0].distribution))
+    ours = next((plugin.version for plugin, _ in installed if plugin.distribution == PROJECT), None)
+    for plugin, get in installed:
         if plugin.name in disabled:
             plugin.status = "disabled"
+        elif ours and (unmet := _unmet(plugin.requires, ours)):
+            plugin.set_aside(
+                f"it requires {unmet}, and core {ours} is installed. Install versions that fit each other."
+            )
         else:
             plugin.load(get)
         plugins.append(plugin)
@@ -102,7 +109,7 @@ def _installed() -> Iterator[tuple[Plugin, Callable[[], object]]]:
             if not (ours := GROUP in (distribution.read_text("entry_points.txt") or "")):
                 continue
             about: Any = distribution.metadata
-            name, version = about["Name"], about["Version"]
+            name, version, requires = about["Name"], about["Version"], distribution.requires or ()
             if _canonical(name) in seen:
                 continue
             points = list(distribution.entry_points.select(group=GROUP))
@@ -113,7 +120,30 @@ def _installed() -> Iterator[tuple[Plugin, Callable[[], object]]]:
             continue
         seen.add(_canonical(name))
         for point in points:
-            yield Plugin(point.name.lower(), name, version), point.load
+            yield Plugin(point.name.lower(), name, version, requires), point.load
+
+
+def core_version() -> str:
+    """The installed version, whatever leftovers of others lie beside it."""
+    versions = (plugin.version for plugin, _ in _installed() if plugin.distribution == PROJECT)
+    if (version := next(versions, None)) is None:
+        raise CoreError("core is not installed, only on the import path. Run `pip install .` in its folder.")
+    return version
+
+
+def _unmet(requirements: Sequence[str], version: str) -> str | None:
+    for text in requirements:
+        if re.match(rf"{PROJECT}(?![\w.-])", text, re.IGNORECASE):
+            from packaging.requirements import InvalidRequirement, Requirement
+
+            try:
+                requirement = Requirement(text)
+            except InvalidRequirement:
+                return f"{text!r}, which is not a valid requirement"
+            applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+            if applies and not requirement.specifier.contains(version, prereleases=True):
+                return f"{PROJECT}{requirement.specifier}"
+    return None
 
 
 def _canonical(name: str) -> str:

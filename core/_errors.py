@@ -56,12 +56,12 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], likely: Iterable[str] = ()) -> str:
     """The cure for an unknown name: the nearest known one, and then all of them."""
     names = list(dict.fromkeys(known))
     if not names:
         return "There are none to choose from."
-    match = nearest(word, names)
+    match = nearest(word, likely) or nearest(word, names)
     return (f"Did you mean {match!r}? " if match else "") + f"Choose one of: {', '.join(names)}."
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from attrs import define, frozen
@@ -41,6 +41,15 @@ class Ranking:
         self.winner = self._best(plugins) if self.asked is None else self._named(self.asked, plugins)
         self.candidates.sort(key=lambda candidate: candidate is not self.winner)
         return self.winner
+
+    def admit_only(self, names: Collection[str], reason: str) -> None:
+        """Turn every other answer into a refusal."""
+        self.candidates = _in_order(
+            [
+                each if each.name in names else Candidate(each.plugin, Decline(each.name, reason))
+                for each in self.candidates
+            ]
+        )
 
     def why_not(self, loser: Candidate) -> str:
         """Why an offer lost."""
@@ -82,7 +91,8 @@ class Ranking:
             )
         broken = "".join(f" Note that {_absence(plugin)}" for plugin in plugins if plugin.status == "broken")
         known = [candidate.name for candidate in self.candidates]
-        raise UsageError(f"There is no {self.kind} named {name!r}. {suggest(name, known)}{broken}")
+        offered = [candidate.name for candidate in self.candidates if candidate.priority is not None]
+        raise UsageError(f"There is no {self.kind} named {name!r}. {suggest(name, known, offered)}{broken}")
 
 
 def _absence(plugin: Plugin) -> str:
@@ -108,8 +118,11 @@ def rank(kind: str, asked: str | None, hook: str, values: Mapping[str, Any], plu
         else:
             plugin.offered.update(answer.name for answer in answers)
             candidates += [Candidate(plugin, answer) for answer in answers]
-    candidates.sort(key=lambda each: (each.priority is None, -(each.priority or 0), each.name))
-    return Ranking(kind, asked, candidates)
+    return Ranking(kind, asked, _in_order(candidates))
+
+
+def _in_order(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda each: (each.priority is None, -(each.priority or 0), each.name))
 
 
 def _answers(result: object) -> Sequence[Offer | Decline]:

@@ -63,6 +63,8 @@ class Selection:
         ranking = rank(kind, getattr(self.config, kind), hook, values, self.plugins)
         if any(each.plugin.status != "loaded" for earlier in self.rankings.values() for each in earlier.candidates):
             raise _StartOver
+        if contract is Strategy and (valid := self.accelerator.strategies) is not None:
+            ranking.admit_only(valid, f"accelerator {self.accelerator.name} works only with {', '.join(valid)}")
         self.rankings[kind] = ranking
         winner = ranking.choose(self.plugins)
         assert isinstance(winner.answer, Offer)

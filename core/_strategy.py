@@ -28,6 +28,7 @@ class Strategy:
         device: This rank's device, from `setup` on.
         devices_per_rank: How many devices one rank drives. Its batches are that many times as large.
         ranks_share_process: Ranks are threads, so they share the host's random generators.
+        instead_of_threads: The strategy to recommend for what threads cannot do.
         syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
     """
 
@@ -35,6 +36,7 @@ class Strategy:
     device: torch.device
     devices_per_rank: int = 1
     ranks_share_process: bool = False
+    instead_of_threads: str = "another strategy"
     syncs_buffers: bool = True
 
     def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:

@@ -5,13 +5,18 @@ import pytest
 pytest.register_assert_rewrite("support", "installs")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="run tests/cuda/test_gpu.py, which fails without a GPU")
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _no_outside_settings():
+def _no_outside_settings(request):
     """The tests choose their own devices and ranks, whatever started pytest."""
     for name in list(os.environ):
-        if name.startswith("CORE_") or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS", "PJRT_DEVICE"):
+        if name.startswith("CORE_") or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS"):
             del os.environ[name]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if not request.config.getoption("--require-gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -14,5 +14,5 @@ PAGES = {
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_runs_without_a_warning(page, tmp_path):
-    launcher = ["python"] if "core.launch(" in PAGES[page] else ["core", "run", "--devices", "2"]
+    launcher = ["python"] if re.search(r"core\.(launch|testing)", PAGES[page]) else ["core", "run", "--devices", "2"]
     assert "Warning" not in run(*launcher, write(tmp_path / "page.py", PAGES[page]), cwd=tmp_path).stderr

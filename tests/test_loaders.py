@@ -208,6 +208,10 @@ def test_what_would_lose_samples_is_refused(rt):
         rt.prepare(DataLoader(range(8), sampler=Own(range(8), 2, rt.global_rank)))
     with pytest.raises(core.CoreError, match="8 entries on rank 0 but 9 on rank 1"):
         rt.prepare(DataLoader(range(8 + rt.global_rank)))
+    with pytest.raises(core.CoreError, match="a random split differs"):
+        rt.prepare(
+            DataLoader(data.random_split(range(100), [50, 50], torch.Generator().manual_seed(rt.global_rank))[0])
+        )
     with pytest.raises(core.CoreError, match="different orders"):
         seen(rt, rt.prepare(DataLoader(range(13), 2, sampler=Shuffles(random.Random(rt.global_rank).random))))
     loader = rt.prepare(DataLoader(range(99), 2, shuffle=True))
@@ -215,3 +219,30 @@ def test_what_would_lose_samples_is_refused(rt):
         next(iter(loader))
     with pytest.raises(core.CoreError, match="more passes"):
         seen(rt, loader)
+
+
+@ranks.case(sizes=[2])
+def test_a_loaders_own_batch_can_be_gathered(rt):
+    samples = [(torch.tensor([index, -index]), f"name {index}") for index in range(12)]
+    for size in (12, 9):  # a last batch of two for each rank, which a list of two could be mistaken for; a filler
+        batches = [rt.gather_samples(batch) for batch in rt.prepare(DataLoader(samples[:size], 4))]
+        assert torch.cat([x for x, _ in batches])[:, 0].tolist() == list(range(size))
+        assert [name for _, names in batches for name in names] == [name for _, name in samples[:size]]
+
+
+@ranks.case(sizes=[2])
+def test_preparing_again_goes_on_and_the_users_epoch_wins(rt):
+    def order(loader):
+        return [sample for batch in loader for sample in rt.gather_samples(batch).tolist()]
+
+    plain = DataLoader(range(20), 5, shuffle=True)
+    first, second = order(rt.prepare(plain)), order(rt.prepare(plain))
+    (fresh := rt.prepare(DataLoader(range(20), 5, shuffle=True))).set_epoch(1)
+    assert order(fresh) == second != first
+
+    sampler, whole = (torch.utils.data.DistributedSampler(range(20), *split) for split in [(2, rt.global_rank), (1, 0)])
+    loader = rt.prepare(DataLoader(range(20), 5, sampler=sampler))
+    for epoch in (7, 3):
+        sampler.set_epoch(epoch)
+        whole.set_epoch(epoch)
+        assert order(loader) == list(whole)

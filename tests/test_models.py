@@ -291,3 +291,16 @@ def test_misuse_names_the_cure(half):
     ]:
         with pytest.raises(core.CoreError, match=message):
             call()
+
+
+def test_a_model_can_add_to_its_arguments_though_they_were_cast():
+    class Caching(nn.Module):
+        def forward(self, batch, cache):
+            batch["out"] = batch.pop("x") * 2
+            cache.append(batch["out"])
+
+    with core.Runtime(precision="64") as rt:
+        batch, cache = {"x": torch.ones(1), "y": torch.ones(1)}, [torch.zeros(1)]
+        rt.prepare(Caching())(batch, cache=cache)
+    assert {key: value.dtype for key, value in batch.items()} == {"y": torch.float32, "out": torch.float64}
+    assert [each.item() for each in cache] == [0, 2]

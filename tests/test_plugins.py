@@ -6,9 +6,10 @@ import types
 
 import pytest
 import torch
-from support import told
+from support import told, write
 
 import core
+from builtin_plugins import hints
 
 
 class Device(core.Accelerator):
@@ -161,3 +162,23 @@ def test_a_wrong_answer_names_its_plugin():
         step(plugin("profiler", optimizer_step=forgets))
     with pytest.raises(core.CoreError, match=r"'npu'.*answered with bool"):
         step(offering("npu", 9, optimizer_step=lambda: True))
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({"dev/nvidia0": ""}, "plugins_cuda"),
+        ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x005e\n"}, "plugins_xla[tpu]"),
+        ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x0042\n"}, None),
+    ],
+)
+def test_hardware_without_its_plugin_draws_one_warning(tmp_path, monkeypatch, files, name):
+    for path, content in files.items():
+        write(tmp_path / path, content)
+    monkeypatch.setattr(hints, "ROOT", tmp_path)
+    monkeypatch.setattr(hints, "find_spec", lambda name: None)
+    monkeypatch.setenv("CORE_DISABLE_PLUGINS", "cuda,xla")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with told() as messages:
+        assert chosen() == "cpu"
+    assert [f"pip install . './{name}'" in message for message in messages] == [True] * bool(name)

@@ -345,3 +345,20 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(rt):
     rt.backward(model(torch.ones(1, 4)).mean() * (torch.inf if rt.global_rank else 1e-3))
     assert rt.optimizer_step(optimizer).skipped
     assert_same(model.state_dict(), mlp(dtype=torch.float32).state_dict(), atol=0)
+
+
+@ranks.case(sizes=[2])
+def test_torchs_own_backward_clipping_and_step_match_one_process(rt):
+    reference, data = mlp(), regression(8)
+    model = deepcopy(reference)
+    model, ours, loader = rt.prepare(model, adamw(model.parameters()), DataLoader(data, 2))
+    for each, optimizer, batches in [
+        (model, ours, loader),
+        (reference, adamw(reference.parameters()), DataLoader(data, 4)),
+    ]:
+        for x, y in batches:
+            plain_loss(each, x, y).backward()
+            nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(model.state_dict(), reference.state_dict())

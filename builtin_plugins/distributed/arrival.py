@@ -15,6 +15,8 @@ import torch.distributed as dist
 import core
 
 LOOPBACK = "127.0.0.1"
+# An earlier runtime's store goes on listening for as long as anything, torch included, holds its process group.
+_served: set[int] = set()
 
 
 def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
@@ -89,10 +91,14 @@ def _connect(environment: core.Environment, timeout: float, deadline: float) -> 
     if rank == 0 and not _launcher_serves():
         try:
             store = serve_store(host, port, timeout)
+            _served.add(port)
         except OSError as error:
-            raise core.CoreError(
-                f"Rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free port on every rank."
-            ) from error
+            if port not in _served:
+                raise core.CoreError(
+                    f"Rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+                    "Set MASTER_PORT to a free port on every rank."
+                ) from error
+            store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(seconds=timeout))
     else:
         _wait_for_listener(host, port, rank, deadline)
         store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))

@@ -63,6 +63,8 @@ class World:
 
     def leave(self) -> None:
         if dist.is_initialized():
+            if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
+                dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective
             for group in self._groups if self._adopted else [None]:
                 dist.destroy_process_group(group)
         self._groups.clear()

@@ -22,7 +22,6 @@ import core
 
 # torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
 LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
-_PR_SET_PDEATHSIG = 1
 
 
 @frozen
@@ -35,8 +34,6 @@ class RankMain:
         _end(self.job.run(int(os.environ["RANK"])))
 
     def _begin(self) -> None:
-        if sys.platform == "linux":  # torch asks for SIGINT, which a rank inside a collective does not act on
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         for sign in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if signal.getsignal(sign) != signal.SIG_IGN:
                 signal.signal(sign, signal.SIG_DFL)

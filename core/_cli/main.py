@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from core._config import FLAG_SETTINGS, MEMORY_FORMATS, PRECISIONS, flag, parse_settings
+from core._discovery import core_version
 from core._errors import CoreError, RankError, UsageError, nearest
 
 _SETTINGS_HELP = {
@@ -45,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def add(name: str, text: str, **keywords: Any) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text.capitalize() + ".", **keywords)
+        return commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **keywords)
 
     listing = add("list-plugins", "show the plugins, and what a run would choose and why")
     listing.add_argument("--json", action="store_true", help="print JSON")
@@ -56,6 +57,13 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, with its arguments")
     _add_settings(run)
+
+    check = add("check", "compare the chosen plugins with plain PyTorch, on this machine's devices")
+    check.add_argument("--json", action="store_true", help="print JSON")
+    _add_settings(check)
+
+    scaffold = add("new-plugin", "write an accelerator plugin that installs and passes `core check`")
+    scaffold.add_argument("name", metavar="NAME", help="the accelerator's name, and the folder to make")
     return parser
 
 
@@ -77,9 +85,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if words is None else words)
         if arguments.version:
-            from importlib import metadata
-
-            print("core", metadata.version("core"))
+            print("core", core_version())
             return 0
         code: int = import_module(f"core._cli.{arguments.command.replace('-', '_')}").main(arguments)
         sys.stdout.flush()

@@ -45,7 +45,7 @@ class IndexedReader:
         self._accelerator = strategy.accelerator
         # Reading ahead for a lazy device must not draw from the user's stream early, so it is seeded as a worker is.
         self._isolated = strategy.accelerator.lazy and not loader.num_workers and not strategy.ranks_share_process
-        self._order = Order(loader, share, sharded, strategy.ranks_share_process)
+        self._order = Order(loader, share, sharded, strategy)
         self._kept: tuple[DataLoader[Any], _Feed] | None = None
         self.is_random = self._order.is_random
         self.replicated = not sharded and not self._order.split_by_user

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import attrs
 import torch
-from attrs import frozen
-from torch.utils.data import DataLoader, IterableDataset
+from attrs import field, frozen
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from core._data.indexed import Batch, IndexedReader
 from core._data.ledger import Ledger, Pass, Split
 from core._data.order import Share
+from core._data.progress import Progress
 from core._data.streams import StreamReader
 from core._errors import CoreError
 from core._runtime.calls import Calls, Pacer
 from core._runtime.models import Models
 from core._runtime.objects import gather_objects
-from core._runtime.randomness import Randomness, derive
+from core._runtime.randomness import Randomness, derive, shared_by_threads
 from core._runtime.wire import Wire
 
 
@@ -33,6 +35,7 @@ class Services:
     randomness: Randomness
     ledger: Ledger
     models: Models
+    progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = field(factory=WeakKeyDictionary)
 
 
 class Loader:
@@ -48,7 +51,7 @@ class Loader:
             else IndexedReader(loader, self._share, shard, strategy)
         )
         self._seed = self._agree(shard)
-        self._epoch = 0
+        self._progress = services.progress.setdefault(loader, {}).setdefault(shard, Progress())
 
     @classmethod
     def of(cls, loader: DataLoader[Any] | Loader, services: Services, shard: bool) -> Loader:
@@ -68,12 +71,21 @@ class Loader:
         seed = derive(own) if own is not None else derive(torch.initial_seed() if given is None else given)
         if not shard and (given is not None or not self._reader.is_random):
             return seed  # one rank alone may prepare this
-        rows = gather_objects(wire, (seed, self._reader.size()))
-        for rank, (_, size) in enumerate(rows):
-            if shard and size != rows[0][1]:
+        dataset = loader.dataset
+        subset = derive(list(map(int, dataset.indices))) if self._share.ranks > 1 and type(dataset) is Subset else None
+        rows = gather_objects(wire, (seed, self._reader.size(), subset))
+        for rank, (_, size, subset) in enumerate(rows if shard else ()):
+            if size != rows[0][1]:
                 raise CoreError(
                     f"A loader's sampler has {rows[0][1]} entries on rank 0 but {size} on rank {rank}. Give every rank "
                     "the whole dataset and let prepare split it, or keep your own split with shard=False."
+                )
+            if subset != rows[0][2]:
+                threads = wire.strategy.ranks_share_process
+                raise CoreError(
+                    f"A loader's Subset holds other samples on rank {rank} than on rank 0, so a random split differs: "
+                    + (shared_by_threads(wire.strategy) if threads else "split before training starts, with seed= set")
+                    + ", or give the split a generator that is seeded alike on all ranks."
                 )
         agreed: int = rows[0][0]
         return agreed
@@ -86,10 +98,20 @@ class Loader:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Give the next pass this number, and so this epoch's order. Passes count on from it."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise CoreError(f"set_epoch({epoch!r}) is not valid. Give a whole number of 0 or more.")
+        self._progress.note(self._loader)
+        self._progress.epoch = epoch
+
     def __iter__(self) -> Iterator[Any]:
         self._services.randomness.part()
-        batches = self._reader.read(self._seed, self._epoch, None)
-        self._epoch += 1
+        progress = self._progress
+        progress.listen(self._loader)
+        batches = self._reader.read(self._seed, progress.epoch, None)
+        progress.note(self._loader)
+        progress.epoch += 1
         return self._hand_out(batches)
 
     def _hand_out(self, batches: Iterator[Batch]) -> Iterator[Any]:

@@ -14,8 +14,10 @@ from attrs import frozen
 from torch.utils import data
 
 from core._errors import CoreError
-from core._runtime.randomness import derive, drawn_apart
+from core._runtime.randomness import derive, drawn_apart, shared_by_threads
+from core._strategy import Strategy
 
+_NEED_NO_GENERATOR = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
 _TAKE_A_GENERATOR = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 
 
@@ -56,7 +58,7 @@ class Order:
     whole batches, which are dealt out as they are.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, threads: bool) -> None:
+    def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, strategy: Strategy) -> None:
         self._share = share
         self._batched = loader.batch_sampler is not None
         self._batch_size, self._drop_last = None, False
@@ -68,11 +70,11 @@ class Order:
         if sharded and self.split_by_user:
             self._source = _whole(self._source)
         self.is_random = type(self._source) is not data.SequentialSampler
-        self._custom = type(self._source) not in (data.SequentialSampler, data.DistributedSampler, *_TAKE_A_GENERATOR)
-        if threads and self._custom:
+        self._custom = type(self._source) not in (*_NEED_NO_GENERATOR, *_TAKE_A_GENERATOR)
+        if strategy.ranks_share_process and self._custom:
             raise CoreError(
-                f"{type(self._source).__name__} may draw from global generators, which these ranks share because "
-                "they are threads. Use one of torch's own samplers, or a strategy in which one rank drives all devices."
+                f"{type(self._source).__name__} may draw at random, but {shared_by_threads(strategy)}, "
+                "or one of torch's own samplers."
             )
         per_rank = (self._batch_size or 1) * (share.devices if self._batched else 1)
         self._per_step = per_rank * share.ranks

@@ -22,7 +22,7 @@ from core._data.order import Share
 from core._data.workers import variant
 from core._errors import CoreError, warn
 from core._runtime.objects import broadcast_object
-from core._runtime.randomness import derive, drawn_apart
+from core._runtime.randomness import derive, drawn_apart, shared_by_threads
 from core._runtime.trees import flatten
 from core._runtime.wire import Wire
 
@@ -96,11 +96,8 @@ class StreamReader:
     is_random = True
 
     def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, wire: Wire) -> None:
-        if wire.strategy.ranks_share_process and not loader.num_workers:
-            raise CoreError(
-                "An iterable dataset may draw from global generators, which these ranks share because they are "
-                "threads. Set num_workers=1, or use a strategy in which one rank drives all devices."
-            )
+        if wire.strategy.ranks_share_process:
+            raise CoreError(f"An iterable dataset may draw at random, but {shared_by_threads(wire.strategy)}.")
         if type(loader).__iter__ is not data.DataLoader.__iter__:
             raise CoreError(
                 f"{type(loader).__name__} has an __iter__ of its own, so its iterable dataset cannot be shared out. "

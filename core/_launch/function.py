@@ -8,7 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,16 +49,35 @@ def launch(fn: Callable[..., T], /, *args: Any, **settings: Any) -> list[T]:
     """
     if not callable(fn):
         raise UsageError(f"launch takes a function first, not a {type(fn).__name__}. Pass `fn`, not `fn(...)`.")
-    environ = {name: value for name, value in os.environ.items() if name != Launch.VARIABLE}
-    selection = Selection(resolve(settings, environ), environ).choose(launching=True)
-    if selection.environment.creates_processes_externally and selection.environment.world_size > 1:
-        return [pickle.loads(_call(fn, args, settings)[1])]
+    if has_ranks(selection := plan(settings)):
+        return [pickle.loads(_call(settings, fn, args)[1])]
+    results: list[T] = start_ranks(selection, settings, _call, fn, args)
+    return results
+
+
+def _environ() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != Launch.VARIABLE}
+
+
+def plan(settings: Mapping[str, Any]) -> Selection:
+    return Selection(resolve(settings, _environ()), _environ()).choose(launching=True)
+
+
+def has_ranks(selection: Selection) -> bool:
+    """This process is one of several that something else has started."""
+    return selection.environment.creates_processes_externally and selection.environment.world_size > 1
+
+
+def start_ranks(
+    selection: Selection, settings: Mapping[str, Any], main: Callable[..., tuple[int, bytes]], *args: Any
+) -> list[Any]:
+    """Run `main(settings, *args)` in new ranks. It returns its rank and its pickled result."""
     for notice in selection.warnings():
         warn(notice)
     with job_folder() as folder:
         Path(folder, "settings").write_bytes(_by_value(settings, "A setting", settings.get("plugins") or ()))
-        Path(folder, "call").write_bytes(_by_value((fn, args), "The function or an argument", [fn]))
-        code = _wait(subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], env=environ))
+        Path(folder, "call").write_bytes(_by_value((main, args), "The function or an argument", args[:1]))
+        code = _wait(subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], env=_environ()))
         if Path(folder, "error").exists():
             raise pickle.loads(Path(folder, "error").read_bytes())
         results = sorted(Path(folder).glob("result-*"), key=lambda path: int(path.name.partition("-")[2]))
@@ -106,12 +125,12 @@ class _Task:
 
     def __call__(self) -> None:
         settings = pickle.loads(Path(self.folder, "settings").read_bytes())
-        fn, args = pickle.loads(Path(self.folder, "call").read_bytes())
-        rank, result = _call(fn, args, settings)
+        main, args = pickle.loads(Path(self.folder, "call").read_bytes())
+        rank, result = main(settings, *args)
         Path(self.folder, f"result-{rank}").write_bytes(result)
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...], settings: dict[str, Any]) -> tuple[int, bytes]:
+def _call(settings: Mapping[str, Any], fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[int, bytes]:
     from core._runtime.runtime import Runtime
 
     with Runtime(**settings) as runtime:

@@ -9,18 +9,22 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from core._config import Launch
 from core._errors import RankError
+from core._launch.processes import die_with_parent
 from core._launch.reports import Report, first_cause
 from core._selection import Selection
 from core._values import Job
 
 # A rank that has only lost its connection waits this long, so that the launcher sees the cause first.
 _YIELD_SECONDS = 3.0
+# The rank of this process or thread, for what runs before there is a Runtime.
+launched_rank: ContextVar[int] = ContextVar("launched_rank")
 
 
 @frozen
@@ -30,8 +34,12 @@ class _Guarded:
     task: Callable[[], None]
     folder: str
     tracebacks: bool
+    launcher: int = field(factory=os.getpid)
 
     def __call__(self, rank: int) -> int:
+        if os.getpid() != self.launcher:
+            die_with_parent()
+        launched_rank.set(rank)
         try:
             self.task()
         except SystemExit as ending:

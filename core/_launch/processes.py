@@ -10,10 +10,10 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent(sign: int = signal.SIGKILL) -> None:
-    """Have Linux send `sign` when the thread that started this process ends, however that happens."""
+def die_with_parent() -> None:
+    """Have Linux kill this process when the thread that started it ends, however that happens."""
     if sys.platform == "linux":
         parent = os.getppid()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(sign))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         if os.getppid() != parent:
-            os.kill(os.getpid(), sign)
+            os.kill(os.getpid(), signal.SIGKILL)

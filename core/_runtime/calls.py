@@ -12,7 +12,7 @@ from core._accelerator import Accelerator
 from core._runtime.placement import in_layout
 from core._runtime.precision import HALVES, Precision
 from core._runtime.randomness import Randomness
-from core._runtime.trees import map_tree, move_tree
+from core._runtime.trees import find_copies, map_tree, move_tree, write_back
 from core._strategy import Strategy
 
 
@@ -80,10 +80,19 @@ class Calls:
             self._randomness.part()
             if self._lazy:
                 self._pacer.before_call()
+        if not self._moves and not self._converts:
+            return function(*args, **kwargs) if self.precision.mixed is None else self._run(function, args, kwargs)
+        given = inputs = args, kwargs
         if self._moves:
-            args, kwargs = move_tree((args, kwargs), self._move_input, self._device, modules=False)
+            inputs = move_tree(inputs, self._move_input, self._device, modules=False)
         if self._converts:
-            args, kwargs = map_tree(self._convert, (args, kwargs))
+            inputs = map_tree(self._convert, inputs)
+        copies = [] if inputs is given else find_copies(given, inputs)
+        result = self._run(function, *inputs)
+        write_back(copies)
+        return result
+
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.precision.mixed is None:
             return function(*args, **kwargs)
         with self._accelerator.autocast(self._device, self.precision.mixed):

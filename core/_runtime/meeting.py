@@ -29,6 +29,8 @@ class Meeting:
         self.count = 0
         self.pending = False
         self.bypassed = False  # a gradient came from somewhere other than `backward` below
+        self._inside = False
+        self._queued = -1
 
     @contextmanager
     def paused(self, model: nn.Module) -> Iterator[None]:
@@ -45,9 +47,12 @@ class Meeting:
     def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
         trained = self.watch()
         due = [model for model in trained if model is not None and model not in self._paused]
-        bypassed = self.bypassed
-        met = self._wire.strategy.backward(loss, due, kwargs)
-        self.bypassed, self.pending = bypassed, True
+        self._inside = True
+        try:
+            met = self._wire.strategy.backward(loss, due, kwargs)
+        finally:
+            self._inside = False
+        self.pending = True
         if self._paused:  # loose parameters wait too
             self._average([trained[model] for model in due if model not in met])
         else:
@@ -77,7 +82,14 @@ class Meeting:
         return found
 
     def _notice(self, parameter: Tensor) -> None:
+        """A plain `loss.backward()` ends with a meeting, as under DDP, so that torch's own clipping sees the mean."""
+        if self._inside:
+            return
         self.pending = self.bypassed = True
+        task = torch._C._current_graph_task_id()
+        if task != self._queued and not self._paused and not self._wire.strategy.accelerator.lazy:
+            self._queued = task
+            torch.autograd.Variable._execution_engine.queue_callback(self.meet)
 
     def close(self) -> None:
         for _, handle in self._hooks.values():

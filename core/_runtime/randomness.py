@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy
 import torch
 
+from core._errors import warn
 from core._strategy import Strategy
 
 T = TypeVar("T")
@@ -54,12 +55,25 @@ def drawn_apart(items: Iterable[T], seed: int) -> Iterator[T]:
         set_host_state(inner)
 
 
+def shared_by_threads(strategy: Strategy) -> str:
+    """The cause and the cure, for whatever depends on the host's generators where ranks are threads."""
+    return (
+        f"the ranks of {strategy.name} are threads here, and share Python's, NumPy's and torch's generators. "
+        f"Use {strategy.instead_of_threads}"
+    )
+
+
 class Randomness:
     def __init__(self, seed: int | None, strategy: Strategy) -> None:
         self._seed, self._strategy = seed, strategy
         # Rank 0 keeps its stream, so that one process draws what it would after torch.manual_seed(seed).
         self.shared = seed is not None and strategy.environment.global_rank > 0
         if seed is not None:
+            if strategy.ranks_share_process and strategy.environment.global_rank == 0:
+                warn(
+                    f"The seed fixes the loaders' order and the devices' draws, but not those on the host: "
+                    f"{shared_by_threads(strategy)}, or pass a seeded generator to whatever has to agree or repeat."
+                )
             seed_host(seed)
             strategy.accelerator.manual_seed(strategy.device, seed)
 

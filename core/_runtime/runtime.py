@@ -27,7 +27,7 @@ from core._runtime.collectives import Collectives
 from core._runtime.models import Models
 from core._runtime.precision import Precision
 from core._runtime.randomness import Randomness
-from core._runtime.samples import gather_samples
+from core._runtime.samples import Samples
 from core._runtime.start import select, start
 from core._runtime.training import Training
 from core._strategy import Strategy
@@ -109,6 +109,8 @@ class Runtime:
             wire,
             lambda tensor, group, sync: gather({"runtime": self, "tensor": tensor, "group": group, "sync_grads": sync}),
         )
+        self._samples = Samples(self._collectives, self._ledger)
+        self._services = Services(wire, self._calls, self._pacer, self._randomness, self._ledger, self._models)
         self._training = Training(
             wire,
             self._models,
@@ -165,14 +167,14 @@ class Runtime:
                 )
         # Models go first, so that an optimizer finds its parameters in their place.
         results = [self._models.prepare_model(item) if isinstance(item, nn.Module) else item for item in objects]
-        services = Services(self._wire, self._calls, self._pacer, self._randomness, self._ledger, self._models)
         for position, item in enumerate(objects):
             if isinstance(item, Optimizer):
                 self._training.adopt(item)
             elif isinstance(item, DataLoader | Loader):
-                results[position] = Loader.of(item, services, shard)
+                results[position] = Loader.of(item, self._services, shard)
         if self._training.meeting:
             self._training.meeting.watch()
+        self._ran(None)
         return results[0] if len(results) == 1 else tuple(results)
 
     def unwrap(self, model: nn.Module) -> nn.Module:
@@ -235,7 +237,8 @@ class Runtime:
             cat_dim: Concatenate along this dimension instead. The lengths there may differ.
         """
         self._check_open()
-        return self._collectives.all_gather(tree, group, sync_grads, cat_dim)
+        result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
+        return result if sync_grads else self._ran(result)
 
     def all_reduce(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """The `sum`, `mean`, `min`, `max` or `product` of each leaf over the ranks, detached.
@@ -243,28 +246,28 @@ class Runtime:
         Dtypes promote as in `torch.sum`, the mean of integers is a float, and Python numbers stay Python numbers.
         """
         self._check_open()
-        return self._collectives.all_reduce(tree, op, group)
+        return self._ran(self._collectives.all_reduce(tree, op, group))
 
     def all_reduce_(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """`all_reduce` into the tensors themselves, which keep their dtypes."""
         self._check_open()
-        return self._collectives.all_reduce(tree, op, group, in_place=True)
+        return self._ran(self._collectives.all_reduce(tree, op, group, in_place=True))
 
     def broadcast(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
         """A copy of global rank `src`'s value: tensors, or anything picklable. The other ranks may pass `None`."""
         self._check_open()
-        return self._collectives.broadcast(value, src, group)
+        return self._ran(self._collectives.broadcast(value, src, group))
 
     def broadcast_(self, value: T, src: int = 0, group: Group | None = None) -> T:
         """Fill a tensor, or a tree of them, with global rank `src`'s values."""
         self._check_open()
         self._collectives.broadcast_(value, src, group)
-        return value
+        return self._ran(value)
 
     def all_to_all(self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None) -> Tensor:
         """Split evenly along `split_dim`, send part i to rank i, and join what arrives along `cat_dim`. Detached."""
         self._check_open()
-        return self._collectives.all_to_all(tensor, split_dim, cat_dim, group)
+        return self._ran(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
 
     def gather_samples(self, tree: Any) -> Any:
         """The current batch's per-sample outputs from all ranks, in order, each sample once.
@@ -273,7 +276,7 @@ class Runtime:
         Put several in a tuple or a dict.
         """
         self._check_open()
-        return gather_samples(tree, self._collectives, self._ledger)
+        return self._ran(self._samples.gather(tree))
 
     def barrier(self) -> None:
         """Wait for all ranks."""
@@ -315,6 +318,12 @@ class Runtime:
             self._calls.close()
         finally:
             self.strategy.teardown()
+
+    def _ran(self, result: T) -> T:
+        """Run a lazy device's collective now. Left pending, it would run only on the ranks that read its result."""
+        if self.accelerator.lazy and self.is_distributed:
+            self._pacer.cut()
+        return result
 
     def _check_open(self) -> None:
         if self._closed:

@@ -60,7 +60,6 @@ class Training:
             multiply(_gradients(new), self._last_factor)
         if not self._plain:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
-            self._hooks.append(optimizer.register_step_post_hook(self._after_bare_step))
 
     def close(self) -> None:
         while self._hooks:
@@ -127,7 +126,6 @@ class Training:
                 result = self._guarded_step(optimizer, closure, kwargs)
             finally:
                 self._stepping, self._last_factor = False, 1.0
-            self._models.sync_buffers()
         if self._mixed:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
         self._pacer.stepped()
@@ -136,6 +134,7 @@ class Training:
     def _guarded_step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
         if closure is None:
             self.settle(optimizer)
+            self._models.sync_buffers()  # before the step, so that a lazy device runs it in the step's graph
             return StepResult(skipped=True) if self._overflowed(optimizer) else self._step_hook(optimizer, None, kwargs)
         try:
             return self._step_hook(optimizer, self._global_closure(optimizer, closure), kwargs)
@@ -156,6 +155,7 @@ class Training:
                 self._weight = 1.0
                 loss = closure()
                 self.settle(optimizer)
+                self._models.sync_buffers()
                 loss = self._global_mean(loss)
                 if not self._overflowed(optimizer):
                     return loss
@@ -187,11 +187,8 @@ class Training:
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._global_closure(optimizer, kwargs["closure"])}
         self.settle(optimizer)
+        self._models.sync_buffers()
         return None
-
-    def _after_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._stepping:
-            self._models.sync_buffers()
 
 
 @contextmanager

@@ -88,3 +88,28 @@ def move_tree(tree: Any, move: Callable[[Tensor], Tensor], device: Any, modules:
         return leaf if moved is None else moved
 
     return map_tree(visit, tree, _moves_itself)
+
+
+def find_copies(old: Any, new: Any) -> list[tuple[Any, Any, Any]]:
+    """The lists and dicts that mapping `old` to `new` has copied: each original, its copy, and what that holds now."""
+    if new is old or not isinstance(old, list | tuple | dict) or type(new) is not type(old):
+        return []
+    keys = old if isinstance(old, dict) else range(len(old))
+    inner = [found for key in keys for found in find_copies(old[key], new[key])]
+    return inner if isinstance(old, tuple) else [*inner, (old, new, dict(new) if isinstance(old, dict) else list(new))]
+
+
+def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
+    """Do to the originals what has since been done to their copies, such as adding to a cache."""
+    for original, used, before in copies:
+        if isinstance(original, dict):
+            for key in before:
+                if key not in used:
+                    del original[key]
+            for key, value in used.items():
+                if key not in before or value is not before[key]:
+                    original[key] = value
+        else:
+            original[:] = [
+                original[at] if at < len(before) and new is before[at] else new for at, new in enumerate(used)
+            ]

@@ -1,0 +1,73 @@
+"""The `torch` accelerator: any device that `torch.accelerator` knows and no plugin covers."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import sys
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+import core
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _sign_of_a_device() -> str | None:
+    """A reason to import torch and ask."""
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return "this is a Mac with Apple silicon"
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if (build := str(metadata.version("torch")).partition("+")[2]).startswith(("xpu", "rocm")):
+            return f"this torch is built for {build}"
+    for distribution in metadata.distributions():
+        with contextlib.suppress(Exception):  # another package's damaged metadata
+            if "[torch.backends]" in (distribution.read_text("entry_points.txt") or ""):
+                return f"{distribution.name} adds a device to torch"
+    return None
+
+
+class TorchDevice(core.Accelerator):
+    name = "torch"
+
+    def __init__(self, kind: str) -> None:
+        import torch
+
+        self._kind = kind
+        backends = torch.distributed.Backend.default_device_backend_map if torch.distributed.is_available() else {}
+        if backends.get(kind, "gloo") == "gloo":  # which carries few devices' tensors
+            self.collectives_on_cpu = True
+        else:
+            self.distributed_backend = backends[kind]
+        halves = {torch.bfloat16: "bf16", torch.float16: "16"}
+        if kind == torch._C._get_privateuse1_backend_name():  # a vendor's device has to say what it can do
+            supported: list[torch.dtype] = getattr(torch.get_device_module(kind), "get_amp_supported_dtype", list)()
+            halves = {dtype: name for dtype, name in halves.items() if dtype in supported}
+        modes = ("mixed", "true") if torch.amp.is_autocast_available(kind) else ("true",)
+        self.precisions = ("32", *(f"{name}-{mode}" for mode in modes for name in halves.values()))
+
+    def device_count(self) -> int:
+        import torch
+
+        return torch.accelerator.device_count()
+
+    def device(self, index: int) -> torch.device:
+        import torch
+
+        return torch.device(self._kind, index)
+
+
+@core.hookimpl
+def create_accelerator() -> core.Offer | core.Decline:
+    if not (sign := _sign_of_a_device()):
+        return core.Decline("torch", "no sign of another device that torch knows, such as MPS or XPU")
+    import torch
+
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        return core.Decline("torch", f"{sign}, but torch finds no such device; check its driver")
+    if device.type == "xla" or (device.type == "cuda" and not torch.version.hip):
+        return core.Decline("torch", f"torch's device is {device.type}, which has a plugin of its own")
+    reason = f"torch finds {torch.accelerator.device_count()} {device.type} device(s)"
+    return core.Offer("torch", 10, lambda: TorchDevice(device.type), reason)

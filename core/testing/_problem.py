@@ -1,0 +1,39 @@
+"""A small regression that every rank can build alike, without the global generators."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -0.5, 0.5, generator)
+
+
+def batch(samples: int) -> tuple[Tensor, Tensor]:
+    generator = torch.Generator().manual_seed(samples)
+    return torch.randn(samples, 4, generator=generator), torch.randn(samples, 2, generator=generator) + 1
+
+
+def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    loss: Tensor = (model(x) - y).square().mean()
+    return loss
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A copy on the CPU. For a sharded tensor this is a collective."""
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to("cpu", copy=True)
+
+
+def weights(model: nn.Module) -> Tensor:
+    return torch.cat([whole(each).reshape(-1).double() for each in model.parameters()])
+
+
+def gradients(model: nn.Module) -> Tensor:
+    parts = [torch.zeros(each.shape) if each.grad is None else whole(each.grad) for each in model.parameters()]
+    return torch.cat([part.reshape(-1).double() for part in parts])

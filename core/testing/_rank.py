@@ -1,0 +1,114 @@
+"""The suite inside one rank."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from core._errors import PACKAGE_FOLDER, CoreWarning, describe
+from core._launch.jobs import launched_rank
+from core._runtime.objects import gather_objects
+from core._runtime.runtime import Runtime
+from core._runtime.wire import Wire
+from core.testing import _collectives, _device, _training
+from core.testing._probe import Probe
+from core.testing._report import Event
+
+_CHECKS = (*_device.CHECKS, *_collectives.CHECKS, *_training.CHECKS)
+_SETUP = "Accelerator.device, Accelerator.setup, Strategy.setup and the environment's ranks and address"
+
+
+class Journal:
+    """What this rank has begun and found. It is written as it goes, so that it outlives a crash."""
+
+    def __init__(
+        self, folder: str | None, patience: float, progress: bool, on_hang: Callable[[list[Event]], None] | None = None
+    ) -> None:
+        self.folder, self._patience, self._progress, self._on_hang = folder, patience, progress, on_hang
+        self.rank = launched_rank.get(0)
+        self.events: list[Event] = []
+
+    def write(self, event: Event) -> None:
+        self.events.append(event)
+        if self.folder:
+            with Path(self.folder, f"journal-{self.rank}").open("a") as file:
+                file.write(json.dumps(event) + "\n")
+
+    @contextmanager
+    def checking(self, name: str, precision: str, look_at: str) -> Iterator[list[str]]:
+        """Yields a list for the problems. An exception or a hang is one too."""
+        event = {"name": name, "precision": precision, "look_at": look_at, "rank": self.rank, "problem": None}
+        self.write(event | {"seconds": None})
+        if self._progress and self.rank == 0:
+            print(f"checking {name} at precision {precision}", file=sys.stderr, flush=True)
+        problems: list[str] = []
+        started, watch = time.monotonic(), threading.Timer(self._patience, self._hung, [event, threading.get_ident()])
+        watch.daemon = True
+        watch.start()
+        faulthandler.dump_traceback_later(self._patience + 10, exit=True, file=2)  # for a hang that holds the GIL
+        try:
+            yield problems
+        except Exception as error:
+            problems.append(
+                f"Expected no error, but got {describe(error)}{_place(traceback.extract_tb(error.__traceback__))}"
+            )
+        finally:
+            watch.cancel()
+            faulthandler.cancel_dump_traceback_later()
+        self.write(event | {"problem": next(iter(problems), None), "seconds": time.monotonic() - started})
+
+    def _hung(self, event: dict[str, Any], thread: int) -> None:
+        place = _place(traceback.extract_stack(sys._current_frames()[thread]))
+        problem = f"Expected it to finish within {self._patience:g} s, but it hangs{place}"
+        self.write(event | {"problem": problem, "seconds": self._patience, "hung": True})
+        if self._on_hang:
+            self._on_hang(self.events)
+        time.sleep(1)  # for the other ranks to say where they are
+        os._exit(1)
+
+
+def _place(frames: traceback.StackSummary) -> str:
+    """The innermost line that is neither torch's, Python's nor ours."""
+    skipped = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep, threading.__file__, "<")
+    frame = next((each for each in reversed(frames) if not each.filename.startswith(skipped)), frames[-1])
+    return f" (in {frame.name}, {frame.filename}:{frame.lineno})."
+
+
+def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: Journal) -> list[Event]:
+    """Returns all ranks' events if they have no common folder and could exchange them, and else this rank's."""
+    warnings.filterwarnings("ignore", category=CoreWarning)  # the launcher has given those about plugins
+    for precision in precisions:
+        with journal.checking("setup", precision, _SETUP) as problems:
+            rt = Runtime(**{**settings, "precision": precision})
+        if problems:
+            return journal.events
+        for check in _CHECKS:
+            if check.applies(precision, first=precision == precisions[0]):
+                with journal.checking(check.name, precision, check.look_at) as problems:
+                    check.run(Probe(rt, problems))
+        with journal.checking("teardown", precision, "Accelerator.teardown and Strategy.teardown") as problems:
+            _device.teardown(Probe(rt, problems))
+    if rt.world_size == 1:
+        return journal.events
+    with (
+        journal.checking("speed", precisions[0], "Strategy.all_reduce and the network"),
+        Runtime(**{**settings, "precision": precisions[0]}) as rt,
+    ):
+        journal.write({"facts": {"environment": rt.environment.name, **_collectives.speed(rt)}})
+        done = {**journal.events[-2], "seconds": 0.0}
+        rows = [] if journal.folder else gather_objects(Wire(rt.strategy), [*journal.events, done])
+        if rows:
+            return [event for row in rows for event in row]
+    return journal.events

@@ -1,0 +1,133 @@
+"""The `xla` accelerator."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections import deque
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import core
+from plugins_xla import host
+
+if TYPE_CHECKING:
+    import torch
+
+# A few compilations are normal: the first steps, a short batch, a rate that reaches exactly 0.
+_WATCHED_STEPS, _TOO_MANY = 12, 10
+
+
+def import_xla() -> ModuleType:
+    try:
+        import torch_xla
+    except ImportError as error:
+        cure = (
+            "It needs Python's shared library: install libpython, or put its folder on LD_LIBRARY_PATH."
+            if "libpython" in str(error)
+            else "Reinstall it together with the torch of the same version."
+        )
+        raise core.CoreError(f"torch_xla cannot be imported: {error}. {cure}") from error
+    module: ModuleType = torch_xla
+    return module
+
+
+class Xla(core.Accelerator):
+    name = "xla"
+    precisions = ("32", "bf16-mixed", "bf16-true")
+    strategies: tuple[str, ...] = ("xla_single", "xla_spmd", "xla_parallel")
+    lazy = True
+
+    def __init__(self, runtime: str) -> None:
+        self.runtime = runtime
+        self._compiles = 0
+        self._recent: deque[bool] | None = deque(maxlen=_WATCHED_STEPS)
+
+    def device_count(self) -> int:
+        if self.runtime == "TPU":
+            return host.tpu_devices()
+        name = f"{self.runtime}_NUM_DEVICES"
+        if not (count := os.environ.get(name, "1").strip()).isdigit() or int(count) < 1:
+            raise core.CoreError(f"{name}={count!r} is not valid. Give a count of 1 or more.")
+        return int(count)
+
+    def select_devices(self, devices: int | tuple[int, ...] | None) -> tuple[int, ...]:
+        if isinstance(devices, int) and self._makes_devices():
+            return tuple(range(devices))
+        return super().select_devices(devices)
+
+    def _makes_devices(self) -> bool:
+        """Until it has started, the CPU runtime has as many devices as we ask for."""
+        return self.runtime == "CPU" and "CPU_NUM_DEVICES" not in os.environ
+
+    def load(self, devices: int | tuple[int, ...] | None) -> ModuleType:
+        """Import torch_xla, for the runtime that was chosen."""
+        if isinstance(devices, int) and devices > 1 and self._makes_devices() and "torch_xla" not in sys.modules:
+            os.environ["CPU_NUM_DEVICES"] = str(devices)
+        if not host.requested_runtime():
+            os.environ["PJRT_DEVICE"] = self.runtime
+        return import_xla()
+
+    def check_precision(self, precision: str, device: torch.device | None = None) -> None:
+        if precision.startswith("16-"):
+            raise core.CoreError(
+                f"precision={precision!r} cannot run on accelerator 'xla': TPUs have no float16. "
+                f"Use 'bf{precision}', which needs no loss scaling."
+            )
+        super().check_precision(precision, device)
+
+    def device(self, index: int) -> torch.device:
+        device: torch.device = self.load(None).device(index)
+        return device
+
+    def setup(self, device: torch.device, environment: core.Environment) -> None:
+        if environment.local_rank:  # the count is the process's, so one replica speaks for all
+            self._recent = None
+
+    def teardown(self, device: torch.device) -> None:
+        """XLA's runtime lasts as long as the process, and has no cache to give back."""
+
+    def synchronize(self, device: torch.device) -> None:
+        import_xla().sync(wait=True)
+
+    def mark_step(self) -> None:
+        import torch_xla
+        from torch_xla.debug import metrics
+
+        torch_xla.sync()
+        if self._recent is not None:
+            before, self._compiles = self._compiles, metrics.counter_value("UncachedCompile") or 0
+            self._recent.append(self._compiles > before)
+            if sum(self._recent) >= _TOO_MANY:
+                self._recent = None
+                warnings.warn(
+                    f"XLA has compiled a new graph in {_TOO_MANY} of the last {_WATCHED_STEPS} steps, which is far "
+                    "slower than running them. Pad inputs to a few fixed shapes, and keep Python branches on tensor "
+                    "values out of the step. PT_XLA_DEBUG_LEVEL=2 shows what causes each compilation.",
+                    core.CoreWarning,
+                    stacklevel=2,
+                )
+
+    def memory_stats(self, device: torch.device) -> Mapping[str, int]:
+        from torch_xla.core import xla_model
+
+        if self.runtime == "CPU":  # which keeps no figures
+            return {}
+        figures = xla_model.get_memory_info(device)
+        return {"allocated": figures["bytes_used"], "peak": figures["peak_bytes_used"]}
+
+    def manual_seed(self, device: torch.device, seed: int) -> None:
+        import_xla().manual_seed(seed)
+
+    def get_rng_state(self, device: torch.device) -> torch.Tensor:
+        import torch
+        from torch_xla.core import xla_model
+
+        import_xla().sync()  # the state is one number, and stands for the whole stream only between two graphs
+        return torch.tensor(list(xla_model.get_rng_state().to_bytes(8, "little")), dtype=torch.uint8)
+
+    def set_rng_state(self, device: torch.device, state: torch.Tensor) -> None:
+        import_xla().sync()
+        self.manual_seed(device, int.from_bytes(bytes(state.tolist()), "little"))

@@ -1,0 +1,66 @@
+"""What this machine has, from files and metadata alone."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+PCI = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"
+# Devices on a chip, by PCI id: v2 and v3, v4, v5e, v6e, 7x, and two for testing.
+_DEVICES_OF_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0076": 1, "0x0056": 1, "0x0062": 1}
+
+
+def tpu_devices() -> int:
+    count = 0
+    for card in PCI.glob("*"):
+        with contextlib.suppress(OSError):
+            if (card / "vendor").read_text().strip() == _GOOGLE:
+                count += _DEVICES_OF_CHIP.get((card / "device").read_text().strip(), 0)
+    return count
+
+
+def requested_runtime() -> str:
+    return os.environ.get("PJRT_DEVICE", "").strip().partition("_")[0]
+
+
+def runtime_name() -> str:
+    return requested_runtime() or ("TPU" if tpu_devices() else "CPU")
+
+
+def is_pod() -> bool:
+    """Where variables say so. A TPU VM may keep this in its metadata server, which we do not ask."""
+    bounds = [int(each) for each in os.environ.get("TPU_HOST_BOUNDS", "1").split(",") if each.strip().isdigit()]
+    return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(", ") or math.prod(bounds) > 1
+
+
+def _series(distribution: str) -> str | None:
+    try:
+        return ".".join(metadata.version(distribution).split(".")[:2])
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def problem(runtime: str, tpus: int) -> str | None:
+    """Why torch_xla would fail, or fall back to the CPU without saying so; with the cure."""
+    ours, torch = _series("torch_xla"), _series("torch")
+    if ours is None:
+        return "torch_xla is not installed; run: pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
+    if ours != torch:
+        return f"torch_xla {ours} needs torch {ours}, not {torch}; run: pip install 'torch=={ours}.*'"
+    if runtime != runtime.upper():
+        return f"PJRT_DEVICE={runtime} is not a runtime that XLA knows; set PJRT_DEVICE={runtime.upper()}"
+    if runtime == "CUDA":
+        return "PJRT_DEVICE=CUDA is set, but torch_xla has no CUDA runtime; unset it, and use plugins_cuda"
+    if runtime == "TPU" and not tpus:
+        return "PJRT_DEVICE=TPU is set, but this machine has no TPU; unset it, or set PJRT_DEVICE=CPU"
+    if runtime == "TPU" and not (os.environ.get("TPU_LIBRARY_PATH") or find_spec("libtpu")):
+        return (
+            "this machine has a TPU, but libtpu is missing; it is the extra plugins_xla[tpu], "
+            f"or run: pip install 'torch_xla[tpu]=={ours}.*'"
+        )
+    return None
