@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from core._config import flag
@@ -30,6 +30,8 @@ class Strategy:
         ranks_share_process: Ranks are threads, so they share the host's random generators.
         instead_of_threads: The strategy to recommend for what threads cannot do.
         syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
+        shards_models: A rank holds some rows of each weight, and the strategy averages their gradients itself.
+            Write `shard_of`, and shard in `prepare_model` and `shard_block`.
     """
 
     name: str = ""
@@ -38,6 +40,7 @@ class Strategy:
     ranks_share_process: bool = False
     instead_of_threads: str = "another strategy"
     syncs_buffers: bool = True
+    shards_models: bool = False
 
     def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:
         self.config = config
@@ -95,6 +98,21 @@ class Strategy:
     def prepare_model(self, model: Module) -> Module:
         """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""
         return model
+
+    def blocks(self, model: Module) -> Sequence[Module]:
+        """The submodules to hand to `shard_block` before `prepare_model`, so that the model is never whole here."""
+        return ()
+
+    def shard_block(self, block: Module) -> None:
+        """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
+
+    def shard_of(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        """This rank's rows of a sharded tensor, in its own memory, and the first one's index. `None` for any other."""
+        return None
+
+    def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call for a public method of a prepared model, such as `generate`. It may need whole weights."""
+        return method
 
     def place_batch(self, tensor: Tensor) -> Tensor:
         """Take one tensor of a batch to this rank's devices."""

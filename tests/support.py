@@ -80,8 +80,8 @@ class Ranks:
     `@ranks.case` on `def test_x(rt)` makes it a test for each world size. Each case gets a Runtime of its own.
     """
 
-    def __init__(self, *sizes, **settings):
-        self.sizes, self.settings, self.cases = sizes, settings, {}
+    def __init__(self, *sizes, defaults=(), **settings):
+        self.sizes, self.defaults, self.settings, self.cases = sizes, dict(defaults), settings, {}
         self.results = functools.cache(self._launch)
 
     def case(self, function=None, *, sizes=None, each=({},), **settings):
@@ -116,10 +116,11 @@ def _run_cases(outer, module, name):
         ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy")}
         theirs = {name: value for name, value in variant.items() if name not in ours}
         try:
-            with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **settings, **ours}) as rt:
+            with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **ranks.defaults, **settings, **ours}) as rt:
                 warnings.simplefilter("error", core.CoreWarning)
                 function(rt, **theirs)
-                rt.barrier()
+                if not rt._closed:
+                    rt.barrier()
             outcomes[key] = None
         except BaseException:
             outcomes[key] = traceback.format_exc()
@@ -163,7 +164,7 @@ def assert_parity(rt, model, data=None, loss=plain_loss, optimizer=adamw, epochs
             loss(reference, x, y).backward()
             theirs.step()
             theirs.zero_grad()
-    assert_same(model.state_dict(), reference.state_dict(), atol)
+    assert_same(whole(model.state_dict()), reference.state_dict(), atol)
     return model
 
 
@@ -190,3 +191,8 @@ class _Told(warnings.catch_warnings):
     def __exit__(self, *error):
         self.messages += [str(each.message) for each in self.log if each.category is self.category]
         super().__exit__(*error)
+
+
+def whole(tree):
+    """A copy of a dict of tensors, with the sharded ones gathered."""
+    return {key: (each.full_tensor() if hasattr(each, "full_tensor") else each).clone() for key, each in tree.items()}

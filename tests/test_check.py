@@ -57,6 +57,7 @@ def never_met(self, loss, models, kwargs):
     return models
 
 
+@core.hookimpl
 def hang(runtime, optimizer):
     time.sleep(600 * runtime.global_rank)
 
@@ -110,7 +111,7 @@ def test_a_wrong_plugin_fails_the_check_that_is_about_it(fault):
 
 def test_a_hang_is_a_failure_with_its_line():
     with pytest.raises(AssertionError, match=r"(?s)optimizer_step .* failed.*Rank 1: .* hangs \(in hang, .*test_check"):
-        core.testing.assert_conforms(plugins=[Faulty(optimizer_step=hang)], timeout=4)
+        core.testing.assert_conforms(plugins=[Faulty(optimizer_step=hang)], timeout=10)
 
 
 @pytest.mark.parametrize("settings", [{"devices": 1}, {"devices": 3}])

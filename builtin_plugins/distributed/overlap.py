@@ -84,6 +84,9 @@ class Overlap:
         if self._options.get("find_unused_parameters") or self._options.get("static_graph"):  # DDP sees to them itself
             self._ddp = DistributedDataParallel(_Carrier(self._parameters), init_sync=False, **self._options)
             return
+        kept = [parameter.grad for parameter in self._parameters]
+        for parameter in self._parameters:  # DDP would move them into buckets, which are overwritten below
+            parameter.grad = None
         # One more parameter, whose gradient tells all ranks which of the others any rank has used.
         marks = self._marks = nn.Parameter(self._parameters[0].new_zeros(len(self._parameters)))
         self._ddp = DistributedDataParallel(_Carrier([marks, *self._parameters]), init_sync=False, **self._options)
@@ -92,11 +95,9 @@ class Overlap:
             self._hooks.append((node, node.register_prehook(lambda _, at=position: self._fired.add(at))))
         # DDP lays out its buckets by the first backward that it sees, and the layout decides the order of additions.
         # An empty backward in a fixed order gives a resumed run the same layout, and so the same bits.
-        kept = [parameter.grad for parameter in self._parameters]
         with torch.enable_grad():
             self._ddp(marks)
         for parameter in (*reversed(self._parameters), marks):
-            parameter.grad = None
             parameter.backward(torch.zeros_like(parameter))
         for parameter, gradient in zip(self._parameters, kept, strict=True):
             parameter.grad = gradient

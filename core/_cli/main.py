@@ -64,6 +64,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     scaffold = add("new-plugin", "write an accelerator plugin that installs and passes `core check`")
     scaffold.add_argument("name", metavar="NAME", help="the accelerator's name, and the folder to make")
+
+    export = add("export", "write a checkpoint's weights as a file for plain PyTorch")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that rt.save wrote")
+    export.add_argument("file", metavar="FILE", help="the .pt or .safetensors file to write")
+    export.add_argument("--name", help="which model, if it holds several")
+    export.add_argument("--force", action="store_true", help="replace FILE if it exists")
     return parser
 
 

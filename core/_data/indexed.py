@@ -51,6 +51,10 @@ class IndexedReader:
         self.replicated = not sharded and not self._order.split_by_user
         self.size, self.length = self._order.size, self._order.length
 
+    def layout(self) -> dict[str, Any]:
+        """What a position counts in."""
+        return {"kind": "samples" if self._order.cuts_samples else "batches", "length": self.size()}
+
     def _inner(self, seed: int) -> tuple[DataLoader[Any], _Feed]:
         feed = _Feed(self._order)
         role = "sampler" if self._loader.batch_sampler is None else "batch_sampler"

@@ -81,16 +81,17 @@ class Ledger:
         if exhausted and current in self._trained and not current.trains_ahead:
             self._trained, self._weight = [], 1.0
 
-    def weight(self, check_order: bool) -> float:
-        """This rank's weight for a `backward`."""
+    def weight(self, check_order: bool, counted: bool) -> float:
+        """This rank's weight for a `backward`. For a `counted` one it only matters whether that is 0."""
         fresh = [each for each in self._passes if each.untrained and (each.open or not each.evaluates)]
         if fresh:
             candidates = {split for each in fresh for split in _candidates(each, each.trains_ahead)}
-            if len(candidates) == 1 or len({split.shape for split in candidates}) == 1:
+            if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
                 self._weight = candidates.pop().weight(self._wire.rank)
             else:
                 self._weight = 1.0
-                self._tell("backward", "so the ranks weigh equally and the step differs slightly from one process's")
+                effect = "a filler may be counted" if counted else "the ranks weigh equally"
+                self._tell("backward", f"so {effect} and the step differs slightly from one process's")
             self._trained = fresh
             for each in fresh:
                 each.untrained = each.unused = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from core._data.indexed import Batch, IndexedReader
 from core._data.ledger import Ledger, Pass, Split
 from core._data.order import Share
-from core._data.progress import Progress
+from core._data.progress import Progress, Reading
 from core._data.streams import StreamReader
 from core._errors import CoreError
 from core._runtime.calls import Calls, Pacer
@@ -105,22 +105,41 @@ class Loader:
         self._progress.note(self._loader)
         self._progress.epoch = epoch
 
+    def state_dict(self) -> dict[str, Any]:
+        """The order's seed, the epoch, and how far a pass under way has got. One left by `break` is under way."""
+        seed = self._seed if self._progress.seed is None else self._progress.seed
+        return {"seed": seed, **self._progress.state(self._loader), "layout": self._reader.layout()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Let the next pass finish the one that was under way."""
+        check_resumable(self, state)
+        self._progress.restore(self._loader, state)
+
     def __iter__(self) -> Iterator[Any]:
         self._services.randomness.part()
         progress = self._progress
-        progress.listen(self._loader)
-        batches = self._reader.read(self._seed, progress.epoch, None)
+        reading = progress.begin(self._loader)
+        seed = self._seed if progress.seed is None else progress.seed
+        batches = self._reader.read(seed, reading.epoch, reading.position)
         progress.note(self._loader)
-        progress.epoch += 1
-        return self._hand_out(batches)
+        return self._follow(self._hand_out(batches, reading), reading)
 
-    def _hand_out(self, batches: Iterator[Batch]) -> Iterator[Any]:
+    def _follow(self, contents: Iterator[Any], reading: Reading) -> Iterator[Any]:
+        """A `load` in the middle of a pass moves that very iterator."""
+        yield from contents
+        if reading.overtaken:
+            yield from self
+        elif self._progress.reading is reading:
+            self._progress.reading = None
+
+    def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
         services, current, exhausted = self._services, Pass(), False
         wire, ledger = services.wire, services.ledger
         sharded, lone = self._share.ranks > 1, False
         everything = Split((1,) * wire.world_size, self._reader.replicated)
         try:
-            for batch in self._on_device(batches):
+            for batch in () if reading.overtaken else self._on_device(batches):
+                reading.position = batch.position
                 services.pacer.between_batches()
                 if wire.world_size > 1:
                     if sharded and batch.digest is not None:
@@ -129,6 +148,8 @@ class Loader:
                     if lone != (sharded and batch.sizes[wire.rank] < min(self._loader.batch_size or 2, 2)):
                         services.models.allow_lone_sample(lone := not lone)
                 yield batch.content
+                if reading.overtaken:  # loading one more batch might draw from the restored generators
+                    return
             services.pacer.between_batches()
             exhausted = True
         finally:
@@ -147,3 +168,17 @@ class Loader:
             if len(ready) > ahead:
                 yield ready.popleft()
         yield from ready
+
+
+def check_resumable(loader: Loader, state: Mapping[str, Any]) -> None:
+    """A position means the same samples only if what it counts has not changed."""
+    if state["position"] is None:
+        return
+    ours = loader._reader.layout()
+    for what, theirs in state["layout"].items():
+        if ours.get(what) != theirs and (what != "ranks" or "steps" in state["position"]):
+            raise CoreError(
+                f"The loader was saved in the middle of an epoch with {what}={theirs!r}, and this one has "
+                f"{what}={ours.get(what)!r}, so it cannot go on from there. Make them alike, or leave the loader out "
+                "of the state."
+            )

@@ -66,6 +66,7 @@ class Order:
         if type(self._source) is data.BatchSampler and self._batched:
             self._batch_size, self._drop_last = self._source.batch_size, self._source.drop_last
             self._source = self._source.sampler
+        self.cuts_samples = self._batch_size is not None
         self.split_by_user = _is_split(self._source) or _is_split(getattr(self._source, "sampler", None))
         if sharded and self.split_by_user:
             self._source = _whole(self._source)

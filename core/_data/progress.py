@@ -2,19 +2,62 @@
 
 from __future__ import annotations
 
+import random
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+import numpy
+import torch
+from attrs import define
+from torch.utils.data import DataLoader, IterableDataset
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+
+@define(eq=False)
+class Reading:
+    """A pass that has begun and not ended."""
+
+    epoch: int
+    position: Any  # the reader's; None before the first batch
+    generators: Mapping[str, Any]  # as they were when it began
+    overtaken: bool = False  # by a `load`
 
 
 class Progress:
-    """The epoch of the next pass. It outlives a prepared loader, so that preparing one again repeats no order."""
+    """It outlives a prepared loader, so that preparing one again repeats no order."""
 
     def __init__(self) -> None:
-        self.epoch = 0
+        self.epoch = 0  # of the next pass
+        self.seed: int | None = None  # from a checkpoint
+        self.reading: Reading | None = None
+        self._resumes = False
         self._heard: list[object] = [0] * 4
 
-    def listen(self, loader: DataLoader[Any]) -> None:
+    def begin(self, loader: DataLoader[Any]) -> Reading:
+        """Start a pass: the one that was under way at `save`, or a new one."""
+        self._listen(loader)
+        if not (self._resumes and self.reading and self.reading.epoch == self.epoch):
+            self.reading = Reading(self.epoch, None, generator_states(loader))
+        self._resumes = False
+        self.epoch += 1
+        return self.reading
+
+    def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        reading = self.reading or Reading(self.epoch, None, generator_states(loader))
+        return {"epoch": reading.epoch, "position": reading.position, "generators": reading.generators}
+
+    def restore(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+        if self.reading:
+            self.reading.overtaken = True
+        self.seed, self.epoch, self._resumes = state["seed"], state["epoch"], True
+        self.reading = Reading(self.epoch, state["position"], state["generators"])
+        for name, generator in _generators(loader):
+            if name in state["generators"]:
+                _set_state(generator, state["generators"][name])
+        self.note(loader)
+
+    def _listen(self, loader: DataLoader[Any]) -> None:
         """Take over an epoch that the user has given to the sampler or the dataset since `note`."""
         for before, now in zip(self._heard, _epochs(loader), strict=True):
             if now != before and isinstance(now, int):
@@ -24,7 +67,37 @@ class Progress:
         self._heard = _epochs(loader)
 
 
+def _parts(loader: DataLoader[Any]) -> dict[str, Any]:
+    inner = getattr(loader.batch_sampler, "sampler", None)
+    return {"dataset": loader.dataset, "sampler": loader.sampler, "inner": inner, "batches": loader.batch_sampler}
+
+
 def _epochs(loader: DataLoader[Any]) -> list[object]:
-    parts = loader.dataset, loader.sampler, getattr(loader.batch_sampler, "sampler", None), loader.batch_sampler
-    epochs = [getattr(part, "epoch", 0) if hasattr(part, "set_epoch") else 0 for part in parts]
+    epochs = [getattr(part, "epoch", 0) if hasattr(part, "set_epoch") else 0 for part in _parts(loader).values()]
     return [epoch if isinstance(epoch, int) else None for epoch in epochs]
+
+
+def _generators(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
+    """Those of the user's samplers and streams, which go on from one epoch to the next."""
+    for role, part in _parts(loader).items():
+        if (role != "dataset" or isinstance(part, IterableDataset)) and not type(part).__module__.startswith("torch."):
+            for name, value in getattr(part, "__dict__", {}).items():
+                if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                    yield f"{role}.{name}", value
+
+
+def generator_states(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {name: _get_state(generator) for name, generator in _generators(loader)}
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

@@ -113,6 +113,10 @@ class StreamReader:
     def size(self) -> None:
         """Ranks may report different lengths, so there is nothing to compare."""
 
+    def layout(self) -> dict[str, Any]:
+        """What a position counts in. The ranks matter only to a stream that splits itself."""
+        return {"kind": "stream", "num_workers": max(self._loader.num_workers, 1), "ranks": self._share.ranks}
+
     def length(self) -> int:
         ranks = 1 if self._kind == OWN else self._share.ranks
         steps = len(self._loader.dataset) / ((self._batch_size or 1) * ranks)  # type: ignore[arg-type]
@@ -147,6 +151,11 @@ class StreamReader:
             self._find_kind(first[0]["digest"] if first else -1)
             chunks = itertools.chain(first, chunks)
         if self._kind == OWN:
+            if any(read):
+                raise CoreError(
+                    f"{type(self._loader.dataset).__name__} splits itself among the ranks, so an epoch that began on "
+                    "one rank cannot go on here. Resume on one rank, or leave the loader out of the state."
+                )
             yield from itertools.islice(self._in_step(each for chunk in chunks for each in chunk["own"]), steps, None)
             return
         digest: int | None = seed

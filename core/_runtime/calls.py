@@ -53,13 +53,16 @@ class Calls:
         self.layout = getattr(torch, strategy.config.memory_format) if strategy.config.memory_format else None
         self._accelerator, self._device = strategy.accelerator, strategy.device
         self._place: Callable[[Tensor], Tensor] = strategy.place_batch
+        self.wrap_method = strategy.wrap_method
         self._randomness, self._pacer = randomness, pacer
-        self._lazy = strategy.accelerator.lazy
+        self._lazy, self._sharded = strategy.accelerator.lazy, strategy.shards_models
         self._converts = precision.weights is not None or self.layout is not None
         self._moves = strategy.device.type != "cpu"
 
     def close(self) -> None:
         """The models are back on the CPU, and stay usable there."""
+        if self._sharded:  # they stay where they are
+            return
         self._accelerator, self._device = Accelerator(), torch.device("cpu")
         self._place, self._lazy, self._randomness.shared = Tensor.cpu, False, False
 

@@ -44,6 +44,11 @@ class Meeting:
     def is_paused(self) -> bool:
         return bool(self._paused)
 
+    @property
+    def is_silent(self) -> bool:
+        """A backward now would exchange nothing."""
+        return self.is_paused and all(model is None or model in self._paused for model in self.watch())
+
     def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
         trained = self.watch()
         due = [model for model in trained if model is not None and model not in self._paused]
@@ -67,11 +72,13 @@ class Meeting:
         self.count += 1
 
     def watch(self) -> dict[nn.Module | None, list[Tensor]]:
-        """The parameters that train now, by model; the loose ones are under `None`."""
+        """The whole parameters that train now, by model; the loose ones are under `None`."""
         found: dict[nn.Module | None, list[Tensor]] = {}
         seen: set[int] = set()
         for owner in (*self._models.modules, None):
-            candidates = self._models.optimized() if owner is None else owner.parameters()
+            candidates = self._models.optimized() if owner is None else self._models.parameters_in(owner)
+            if self._models.shards.in_use:
+                candidates = [each for each in candidates if not self._models.shards.is_sharded(each)]
             parameters: list[Tensor] = [each for each in candidates if each.requires_grad and id(each) not in seen]
             for parameter in parameters:
                 seen.add(id(parameter))

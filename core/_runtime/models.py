@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from core._errors import CoreError
+from core._runtime.blanks import Blanks
 from core._runtime.calls import Calls
 from core._runtime.objects import gather_objects
 from core._runtime.placement import Placement, move_loose, parameters_of
 from core._runtime.precision import Precision
+from core._runtime.shards import Shards
 from core._runtime.view import is_prepared, make_view, unwrap
 from core._runtime.wire import Wire
 
@@ -22,8 +24,10 @@ from core._runtime.wire import Wire
 class Models:
     def __init__(self, wire: Wire, calls: Calls) -> None:
         self._wire, self._calls, self._strategy = wire, calls, wire.strategy
+        self.shards = Shards(wire)
         self._placement = Placement()
-        self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        # With a sharded model's parameters: between a forward and its backward it may show whole stand-ins for them.
+        self._models: weakref.WeakKeyDictionary[nn.Module, list[Tensor] | None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         # Ranks collect garbage at different times. They must agree on what is prepared, so they keep it until close.
         self._kept: list[object] = []
@@ -36,6 +40,13 @@ class Models:
     def modules(self) -> list[nn.Module]:
         return list(self._models)
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers)
+
+    def parameters_in(self, model: nn.Module) -> Iterable[Tensor]:
+        return self._models[model] or model.parameters()
+
     def has(self, model: nn.Module) -> bool:
         return unwrap(model) in self._models
 
@@ -44,7 +55,7 @@ class Models:
 
     def parameters(self) -> list[Tensor]:
         """Those of the models, and the loose ones that only an optimizer holds, such as a learnt temperature."""
-        return _unique([*(each for model in self._models for each in model.parameters()), *self.optimized()])
+        return _unique([*(each for model in self._models for each in self.parameters_in(model)), *self.optimized()])
 
     def prepare_model(self, model: nn.Module) -> nn.Module:
         if self.has(model):
@@ -54,23 +65,53 @@ class Models:
         if is_prepared(model):  # by a runtime that has been closed, or a copy of a prepared model
             model = unwrap(model)
         module = unwrap(model)
-        _refuse_meta(module)
-        self._placement.convert(module, self._calls.precision, self._calls.layout)
-        self._placement.move(module, self._wire.device)
         if self._wire.world_size > 1:
-            self._start_alike(list(_named_tensors(module)), type(module).__name__)
+            self._check_alike(list(_named_tensors(module)), type(module).__name__)
             self._kept.append(module)
-            self._survey(module)
         with self._placement.replacing(module):
-            forward = self._strategy.prepare_model(module)
-        self._models[module] = None
+            forward = self._place(module)
+        if self._wire.world_size > 1:
+            self._survey(module)
+        self._models[module] = list(module.parameters()) if self.shards.in_use else None
+        placed = set(map(id, module.parameters()))
         for optimizer in self._optimizers:
-            self._placement.follow(optimizer)
+            if any(id(self._placement.current(each)) in placed for each in parameters_of(optimizer)):
+                self.follow(optimizer)
         return make_view(model, model if forward is module else forward, self._calls)
+
+    def _place(self, model: nn.Module) -> nn.Module:
+        """Give a model its values, precision and device, block by block where the strategy shards it."""
+        precision, device = self._calls.precision, self._wire.device
+        blocks = set(self._strategy.blocks(model))
+        blanks = Blanks(model, self._wire, self.shards)
+        for module in blanks.fill_each():
+            if module in blocks:
+                _place_weights(module, precision, device)
+                self._start_alike(module.parameters())
+                self._strategy.shard_block(module)
+        blanks.check()
+        placement = Placement()
+        placement.convert(model, precision, None if self.shards.in_use else self._calls.layout)
+        placement.move(model, device)
+        self._start_alike(tensor for _, tensor in _named_tensors(model))
+        return self._strategy.prepare_model(model)
+
+    def is_behind(self, optimizer: Optimizer) -> bool:
+        return any(self._placement.current(each) is not each for each in parameters_of(optimizer))
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Point an optimizer at the parameters that have taken the place of its own."""
+        self._placement.follow(optimizer, self.shards)
+        for group in optimizer.param_groups if self.shards.in_use else ():
+            sharded = set(map(self.shards.is_sharded, group["params"]))
+            if True in sharded and isinstance(optimizer, torch.optim.LBFGS):
+                raise CoreError(f"LBFGS needs whole parameters, and {self._strategy.name} shards them. Use ddp.")
+            if len(sharded) > 1:  # torch's kernels for many tensors take one kind or the other
+                group.update({option: False for option in ("foreach", "fused") if option in group})
 
     def prepare_optimizer(self, optimizer: Optimizer, place: bool) -> list[Tensor]:
         """Returns the parameters that are new to the runtime. With `place`, they are treated as a model's are."""
-        self._placement.follow(optimizer)
+        self.follow(optimizer)
         known = {id(parameter) for parameter in self.parameters()}
         new = [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]
         self._optimizers[optimizer] = None
@@ -80,11 +121,12 @@ class Models:
             for parameter in real:
                 move_loose(parameter, self._wire.device, self._calls.precision)
             if self._wire.world_size > 1:
-                self._start_alike([(f"parameter {at}", each) for at, each in enumerate(real)], type(optimizer).__name__)
-            self._placement.follow(optimizer)
+                self._check_alike([(f"parameter {at}", each) for at, each in enumerate(real)], type(optimizer).__name__)
+            self._start_alike(real)
+            self.follow(optimizer)
         return new
 
-    def _start_alike(self, tensors: list[tuple[str, Tensor]], owner: str) -> None:
+    def _check_alike(self, tensors: list[tuple[str, Tensor]], owner: str) -> None:
         if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
             raise CoreError(
                 f"{owner}.{lazy[0]} has no shape yet, so the ranks cannot start from the same weights. "
@@ -98,7 +140,11 @@ class Models:
                         f"The ranks prepare different versions of {owner}: rank 0 has {ours} where rank {rank} has "
                         f"{theirs}. Every rank has to prepare the same models, in the same order."
                     )
-        self._wire.broadcast_into([tensor for _, tensor in tensors if tensor.layout == torch.strided])
+
+    def _start_alike(self, tensors: Iterable[Tensor]) -> None:
+        if self._wire.world_size > 1:
+            dense = (each for each in tensors if each.layout == torch.strided)
+            self._wire.broadcast_into([each for each in dense if not self.shards.is_sharded(each)])
 
     def _survey(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -129,13 +175,13 @@ class Models:
 
     def close(self, move_back: bool) -> None:
         self.allow_lone_sample(False)
-        if move_back and self._wire.device.type != "cpu":
+        if move_back and self._wire.device.type != "cpu" and not self.shards.in_use:
             for model in self._models:
                 self._placement.move(model, torch.device("cpu"))
             for parameter in self.optimized():
                 move_loose(self._placement.current(parameter), torch.device("cpu"), Precision())
             for optimizer in self._optimizers:
-                self._placement.follow(optimizer)
+                self.follow(optimizer)
         for held in (self._models, self._optimizers, self._kept, self._buffered, self._norms):
             held.clear()
 
@@ -149,9 +195,10 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers()
 
 
-def _refuse_meta(model: nn.Module) -> None:
-    if name := next((name for name, tensor in _named_tensors(model) if tensor.is_meta), None):
-        raise CoreError(f"{type(model).__name__}.{name} is on the meta device and has no values. Build it on the CPU.")
+def _place_weights(block: nn.Module, precision: Precision, device: torch.device) -> None:
+    buffers = set(map(id, block.buffers()))  # they wait for the rules of the whole model
+    with Placement().replacing(block):
+        block._apply(lambda tensor: tensor if id(tensor) in buffers else precision.cast(tensor).to(device))
 
 
 def _pause_statistics(norm: nn.Module, inputs: tuple[Any, ...]) -> None:

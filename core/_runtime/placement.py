@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from core._runtime.precision import Precision
+from core._runtime.shards import Shards
 from core._runtime.trees import map_tree
 
 _LAYOUT_DIMENSIONS = {torch.channels_last: (4,), torch.channels_last_3d: (5,), torch.contiguous_format: (4, 5)}
@@ -28,7 +29,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for module in model.modules():
         yield from ((module, *each) for each in module.named_parameters(recurse=False, remove_duplicate=False))
         yield from ((module, *each) for each in module.named_buffers(recurse=False, remove_duplicate=False))
@@ -48,7 +49,7 @@ class Placement:
     @contextmanager
     def replacing(self, model: nn.Module) -> Iterator[None]:
         """Around anything that may put new tensors into `model`. What was one tensor is one tensor afterwards."""
-        before = list(_slots(model))
+        before = list(slots(model))
         yield
         for module, name, old in before:
             new = getattr(module, name)
@@ -75,7 +76,7 @@ class Placement:
         with self.replacing(model):
             model._apply(convert)  # `to` cannot leave a buffer out
 
-    def follow(self, optimizer: Optimizer) -> None:
+    def follow(self, optimizer: Optimizer, shards: Shards) -> None:
         """Point an optimizer at its parameters' successors, and bring its state to their device and dtype."""
         for group in optimizer.param_groups:
             for position, old in enumerate(group["params"]):
@@ -83,19 +84,25 @@ class Placement:
                 if old in optimizer.state:
                     on_device = bool(group.get("fused") or group.get("capturable"))
                     state = optimizer.state.pop(old)
-                    optimizer.state[new] = {key: _beside(new, key, value, on_device) for key, value in state.items()}
+                    optimizer.state[new] = {
+                        key: _beside(new, key, value, on_device, shards) for key, value in state.items()
+                    }
 
 
-def _beside(parameter: Tensor, key: object, state: Any, step_on_device: bool) -> Any:
+def _beside(parameter: Tensor, key: object, state: Any, step_on_device: bool, shards: Shards) -> Any:
     def convert(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or shards.is_sharded(value):
             return value
         if key == "step":  # torch counts on the CPU in float32, unless the optimizer's kernel needs the count
             return value.to(parameter.device) if step_on_device else value.cpu()
+        if parameter.dim() and not value.dim():  # a number, such as a product of betas, in a dtype of its own
+            return value.to(parameter.device) if step_on_device or not value.is_cpu else value
         same_kind = value.is_floating_point() and parameter.is_floating_point()
         dtype = parameter.dtype if same_kind else value.dtype
         if value.shape != parameter.shape or value.is_sparse:
             return value.to(parameter.device, dtype)
+        if shards.is_sharded(parameter):
+            return shards.fill(torch.empty_like(parameter, dtype=dtype, requires_grad=False), value)
         if (value.device, value.dtype, value.stride()) == (parameter.device, dtype, parameter.stride()):
             return value
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(value)

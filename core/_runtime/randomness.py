@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy
@@ -75,6 +75,33 @@ class Randomness:
                     f"{shared_by_threads(strategy)}, or pass a seeded generator to whatever has to agree or repeat."
                 )
             seed_host(seed)
+            strategy.accelerator.manual_seed(strategy.device, seed)
+
+    def state(self) -> dict[str, Any]:
+        (version, words, gauss), (name, keys, *rest), cpu = host_state()
+        accelerator = self._strategy.accelerator
+        return {
+            "python": (version, torch.tensor(words, device="cpu"), gauss),
+            "numpy": (name, keys, *rest),
+            "torch": cpu,
+            "accelerator": accelerator.name,
+            "device": accelerator.get_rng_state(self._strategy.device),
+            "shared": self.shared,
+        }
+
+    def restore(self, state: Mapping[str, Any], own: bool) -> None:
+        """Go on from `state`. If that is another rank's, or another accelerator's, start a stream from it."""
+        strategy, rank = self._strategy, self._strategy.environment.global_rank
+        seed = derive(state["torch"].numpy().tobytes(), rank)
+        self.shared = own and state["shared"]
+        if own and not (strategy.ranks_share_process and rank):
+            version, words, gauss = state["python"]
+            set_host_state(((version, tuple(words.tolist()), gauss), state["numpy"], state["torch"]))
+        elif not strategy.ranks_share_process:
+            seed_host(seed)
+        if own and state["device"] is not None and state["accelerator"] == strategy.accelerator.name:
+            strategy.accelerator.set_rng_state(strategy.device, state["device"])
+        else:
             strategy.accelerator.manual_seed(strategy.device, seed)
 
     def part(self) -> None:

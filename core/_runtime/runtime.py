@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import builtins
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any, TypeVar, overload
@@ -16,6 +16,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from core._accelerator import Accelerator
+from core._checkpoint.loading import load
+from core._checkpoint.parts import Parts
+from core._checkpoint.saving import save
 from core._data.ledger import Ledger
 from core._data.loader import Loader, Services
 from core._environment import Environment
@@ -120,6 +123,7 @@ class Runtime:
                 {"runtime": self, "optimizer": optimizer, "closure": closure, "kwargs": kwargs}
             ),
         )
+        self._parts = Parts(wire, self._models, self._training, self._randomness, self._pacer)
         self._closed, self._process = False, os.getpid()
         atexit.register(self._close, clean=False)
 
@@ -190,21 +194,26 @@ class Runtime:
         """The chosen precision, for code outside the model."""
         return self._calls.precision.context(self.accelerator, self.device)
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Add the gradients of `loss`, a mean over this rank's batch, and average them over the ranks.
+    def backward(self, loss: Tensor, count: int | Tensor | None = None, **kwargs: Any) -> None:
+        """Add the gradients of `loss`, and average them over the ranks.
 
-        Each rank weighs by its share of the current batch. `kwargs` go to `Tensor.backward`.
+        Args:
+            loss: A mean over this rank's batch. Each rank weighs by its share of the current batch.
+            count: How many samples or tokens that mean is over. With it, the gradients are those of the exact mean
+                over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
+            **kwargs: For `Tensor.backward`.
         """
         self._check_open()
         if self._randomness.shared:
             self._randomness.part()
-        self._training.backward(loss, kwargs)
+        self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
         """Inside it, `backward` keeps this model's gradients on their rank. That changes speed, never the result."""
         if not isinstance(model, nn.Module) or not self._models.has(model):
             raise CoreError(f"no_sync needs a prepared model, and this {type(model).__name__} is none. Call prepare.")
-        meeting = self._training.meeting
+        # A sharded model would have to keep whole gradients until they meet, which is the memory that it is to save.
+        meeting = None if self.strategy.shards_models else self._training.meeting
         return meeting.paused(view.unwrap(model)) if meeting and enabled else nullcontext()
 
     def clip_grad_norm(self, model: nn.Module | Iterable[Tensor], max_norm: float) -> Tensor:
@@ -298,13 +307,43 @@ class Runtime:
         if self.is_global_zero:
             self.barrier()
 
+    def save(self, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+        """Write a checkpoint into the folder `path`, which then holds either all of it or all of the older one.
+
+        Every rank has to call it, and all have to see the same folder. Each rank's random state is included.
+
+        Args:
+            path: The checkpoint's folder.
+            state: Names for models, optimizers, prepared loaders, other objects with `state_dict`, and plain values.
+
+        Raises:
+            CoreError: On every rank, if any of them failed.
+        """
+        self._check_open()
+        save(self._parts, path, state)
+
+    def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+        """Restore the objects of `state` in place, and put the checkpoint's plain values into it.
+
+        Every rank has to call it. The checkpoint may come from any strategy, accelerator and number of ranks.
+
+        Args:
+            path: A folder that `save` wrote, or a `.pt` or `.safetensors` file of one model's weights.
+            state: As for `save`. Objects that it leaves out are not loaded.
+
+        Raises:
+            CoreError: On every rank, before anything has changed, if the checkpoint is damaged or does not fit.
+        """
+        self._check_open()
+        load(self._parts, path, state)
+
     def print(self, *values: Any, **kwargs: Any) -> None:
         """`print`, on rank 0 only."""
         if self.is_global_zero:
             builtins.print(*values, **kwargs)
 
     def close(self) -> None:
-        """Move the models back to the CPU, and free the device and what this runtime started. It is no collective."""
+        """Move unsharded models to the CPU, and free the device and what this runtime started. It is no collective."""
         self._close(clean=True)
 
     def _close(self, clean: bool) -> None:

@@ -8,18 +8,21 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from attrs import define
+from torch import Tensor
 from torch.optim import Optimizer
 
 from core._data.ledger import Ledger
-from core._errors import CoreError
+from core._errors import CoreError, warn
 from core._runtime.calls import Pacer
+from core._runtime.counts import Counts, whole_number
 from core._runtime.meeting import Meeting
 from core._runtime.models import Models
 from core._runtime.placement import parameters_of
 from core._runtime.precision import HALVES
 from core._runtime.reductions import reduce_numbers
-from core._runtime.scaling import SMALLEST_SCALE, LossScale, all_finite, multiply
+from core._runtime.scaling import SMALLEST_SCALE, LossScale
+from core._runtime.shards import gradients_of
 from core._runtime.wire import Wire
 from core._values import StepResult
 
@@ -31,35 +34,48 @@ class _Overflow(Exception):
     """Leaves `optimizer.step` from inside its closure, before it has changed anything."""
 
 
-def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+@define
+class _Marks:
+    """How many of each there had been at an optimizer's last step."""
+
+    meetings: int
+    backwards: int = 0
 
 
 class Training:
     def __init__(self, wire: Wire, models: Models, ledger: Ledger, pacer: Pacer, step_hook: StepHook) -> None:
         self._wire, self._models, self._ledger, self._pacer, self._step_hook = wire, models, ledger, pacer, step_hook
         config, accelerator = wire.strategy.config, wire.strategy.accelerator
+        self._shards = models.shards
         self.meeting = Meeting(wire, models) if wire.world_size > 1 else None
+        self.counts = Counts(wire, models, self._shards)
         first_scale = accelerator.loss_scale if config.precision == "16-mixed" else None
         self.scale = LossScale(first_scale) if first_scale else None
+        self.scaled = False  # the gradients carry the loss scale
+        self.backwards = 0
         self._mixed = config.precision.endswith("mixed")
         self._plain = self.meeting is None and self.scale is None
-        self._scaled = False  # the gradients carry the loss scale
         self._last_factor = 1.0
         self._stepping = False
         self._weight = 1.0
-        self._met_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._counted: int | None = None  # by the closure that is running
+        self._scaled_version: tuple[Tensor, int] | None = None
+        self._marks: weakref.WeakKeyDictionary[Optimizer, _Marks] = weakref.WeakKeyDictionary()
         self._hooks: list[Any] = []
 
     def adopt(self, optimizer: Optimizer, place: bool = True) -> None:
-        if optimizer in self._met_at:
+        if optimizer in self._marks:
             return
         new = self._models.prepare_optimizer(optimizer, place)
-        self._met_at[optimizer] = self.meeting.count if self.meeting else 0
-        if not place and not self._scaled:  # first seen at its step, after clipping has unscaled the others
-            multiply(_gradients(new), self._last_factor)
-        if not self._plain:
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+        self._marks[optimizer] = _Marks(self.meeting.count if self.meeting else 0)
+        self.counts.adopt(optimizer)
+        if not place and not self.scaled:  # first seen at its step, after clipping has unscaled the others
+            self._shards.multiply(gradients_of(new), self._last_factor)
+        self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+
+    def is_due(self, optimizer: Optimizer) -> bool:
+        """There was a `backward` since its last step."""
+        return self.backwards > (self._marks[optimizer].backwards if optimizer in self._marks else 0)
 
     def close(self) -> None:
         while self._hooks:
@@ -67,17 +83,35 @@ class Training:
         if self.meeting:
             self.meeting.close()
 
-    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
+    def backward(self, loss: Tensor, count: Any, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(loss, Tensor):
             raise CoreError(f"backward takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
-        if self._plain:
+        self.backwards += 1
+        if self._plain and count is None and not self.counts.in_use:
             loss.backward(**kwargs)
             return
-        factor = self._weight = self._ledger.weight(check_order=not self.meeting.is_paused) if self.meeting else 1.0
+        meeting, count = self.meeting, None if count is None else whole_number(count)
+        self._weight = self._ledger.weight(not meeting.is_paused, count is not None) if meeting else 1.0
+        if self.scale and not self.scaled:  # what is left from before is added to, so it has to be in the same units
+            self._shards.multiply([*gradients_of(self._models.parameters()), *self.counts.bases()], self.scale.value)
+            self.scaled = True
+        if count is None:
+            if self.counts.in_use:
+                self.counts.close()
+            self._backward(loss, self._weight, kwargs)
+        else:
+            count = count if self._weight else 0
+            self._counted = (self._counted or 0) + count
+            if meeting and meeting.pending and not self.counts.in_use:  # the mean is added to what has met
+                meeting.meet()
+            with self.counts.adding(count, exchange=not (meeting and meeting.is_silent)) as weight:
+                self._backward(loss, weight, kwargs)
         if self.scale:
-            if not self._scaled:  # what is left from before is added to, so it has to be in the same units
-                multiply(_gradients(self._models.parameters()), self.scale.value)
-                self._scaled = True
+            first = next((each for each in self._models.parameters() if each.grad is not None), None)
+            self._scaled_version = None if first is None or first.grad is None else (first, first.grad._version)
+
+    def _backward(self, loss: Tensor, factor: float, kwargs: Mapping[str, Any]) -> None:
+        if self.scale:
             factor *= self.scale.value
         if factor != 1:
             loss = (loss.float() if loss.dtype in HALVES else loss) * factor
@@ -89,43 +123,57 @@ class Training:
 
     def settle(self, optimizer: Optimizer | None = None) -> None:
         """Make the gradients what one process would hold: averaged over the ranks, and unscaled."""
+        if self.scaled:
+            self._check_untouched()
         if meeting := self.meeting:
             if meeting.bypassed:
                 meeting.bypassed = False
+                if self.counts.unshared:
+                    raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")
                 self._ledger.unweighted()
+            self.counts.share()
             # Gradients that were assigned by hand pass no hook, so no meeting since the last step calls for one too.
-            if meeting.pending or (optimizer is not None and self._met_at[optimizer] == meeting.count):
+            if meeting.pending or (optimizer is not None and self._marks[optimizer].meetings == meeting.count):
                 meeting.meet()
             if optimizer is not None:
-                self._met_at[optimizer] = meeting.count
-        if self.scale and self._scaled:
-            gradients = _gradients(self._models.parameters())
-            self._scaled, self._last_factor = False, 1 / self.scale.value
-            multiply(gradients, self._last_factor)
-            self.scale.update(overflowed=not all_finite(gradients))
+                self._marks[optimizer].meetings = meeting.count
+        if self.scale and self.scaled:
+            gradients = gradients_of(self._models.parameters())
+            self.scaled, self._last_factor = False, 1 / self.scale.value
+            self._shards.multiply([*gradients, *self.counts.bases()], self._last_factor)
+            self.scale.update(overflowed=not self._shards.all_finite(gradients))
+
+    def _check_untouched(self) -> None:
+        parameter, version = self._scaled_version or (None, 0)
+        self._scaled_version = None
+        if parameter is None or parameter.grad is None or parameter.grad._version == version:
+            return
+        if self._wire.rank == 0 and self._shards.largest([parameter.grad]):
+            warn(
+                "The gradients were changed while they carried the loss scale of 16-mixed, as by torch's own "
+                "clipping. Use rt.clip_grad_norm, which unscales them first."
+            )
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
         if not max_norm >= 0:
             raise CoreError(f"max_norm={max_norm!r} is not valid. Give a number of 0 or more.")
         self.settle()
-        parameters = list(parameters)
-        norm = nn.utils.get_total_norm(_gradients(parameters))
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        return norm
+        return self._shards.clip(list(parameters), max_norm)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        if optimizer not in self._met_at:
+        if (marks := self._marks.get(optimizer) if isinstance(optimizer, Optimizer) else None) is None:
             if not isinstance(optimizer, Optimizer):
                 raise CoreError(f"optimizer_step takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
             self.adopt(optimizer, place=False)
-        if self._plain:
-            result = self._step_hook(optimizer, closure, kwargs)
-        else:
-            self._stepping = True
-            try:
-                result = self._guarded_step(optimizer, closure, kwargs)
-            finally:
-                self._stepping, self._last_factor = False, 1.0
+            marks = self._marks[optimizer]
+        self._stepping = True
+        try:
+            result = (self._step_hook if self._plain else self._guarded_step)(optimizer, closure, kwargs)
+        finally:
+            self._stepping, self._last_factor = False, 1.0
+        marks.backwards = self.backwards
+        if self.counts.in_use:
+            self.counts.stepped(optimizer)
         if self._mixed:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
         self._pacer.stepped()
@@ -142,7 +190,7 @@ class Training:
             return StepResult(overflow.args[0], skipped=True)
 
     def _overflowed(self, optimizer: Optimizer) -> bool:
-        return self.scale is not None and not all_finite(_gradients(parameters_of(optimizer)))
+        return self.scale is not None and not self._shards.all_finite(gradients_of(parameters_of(optimizer)))
 
     def _global_closure(self, optimizer: Optimizer, closure: Closure) -> Closure:
         """The closure as one process would run it, so that a line search takes one path on all ranks."""
@@ -152,7 +200,7 @@ class Training:
             nonlocal calls
             calls += 1
             while True:
-                self._weight = 1.0
+                self._weight, self._counted = 1.0, None
                 loss = closure()
                 self.settle(optimizer)
                 self._models.sync_buffers()
@@ -170,6 +218,8 @@ class Training:
     def _global_mean(self, loss: Any) -> Any:
         if loss is None or not self.meeting:
             return loss
+        if self._counted is not None:
+            self._weight = self._counted / (reduce_numbers(self._wire, [self._counted], "mean")[0] or 1)
         if not isinstance(loss, Tensor):
             return reduce_numbers(self._wire, [loss * self._weight if self._weight else 0.0], "mean")[0]
         share = loss.detach().to(self._wire.device, torch.promote_types(loss.dtype, torch.float32))
@@ -182,12 +232,17 @@ class Training:
             return None
         if self.scale:
             raise CoreError("optimizer.step() cannot skip an overflow of 16-mixed. Call rt.optimizer_step(optimizer).")
+        if optimizer not in self._marks:  # a copy of a prepared one
+            return None
+        self._marks[optimizer].backwards = self.backwards
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._global_closure(optimizer, args[1]), *args[2:]), kwargs
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._global_closure(optimizer, kwargs["closure"])}
         self.settle(optimizer)
         self._models.sync_buffers()
+        if self.counts.in_use:
+            self.counts.stepped(optimizer)
         return None
 
 

@@ -19,6 +19,8 @@ from torch import nn
 class Caller(Protocol):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
+    def wrap_method(self, model: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]: ...
+
 
 class Prepared:
     """The first base of each view's class. That class holds what must not go into the shared `__dict__`."""
@@ -55,12 +57,29 @@ def _method(name: str) -> property:
 
         @functools.wraps(function, updated=())
         def method(*args: Any, **kwargs: Any) -> Any:
-            result = kind._core_caller.call(function, args, kwargs)
+            caller = kind._core_caller
+            result = caller.call(caller.wrap_method(unwrap(kind._core_module), name, function), args, kwargs)
             return view if result is kind._core_module else result
 
         return method
 
     return property(get, lambda view, value: vars(view).update({name: value}), lambda view: vars(view).pop(name))
+
+
+def _on_module(name: str) -> Callable[..., Any]:
+    def method(view: Prepared, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(view)._core_module, name)(*args, **kwargs)
+        return view if result is type(view)._core_module else result
+
+    return method
+
+
+def _mixed_in(kind: type) -> list[str]:
+    """Methods that torch has added to a module's class, as `fully_shard` does. They know it by its identity."""
+    bases = [base for base in kind.__mro__ if _is_torch(base) and not issubclass(base, nn.Module)]
+    return [
+        name for base in bases for name, each in vars(base).items() if inspect.isfunction(each) and name[:2] != "__"
+    ]
 
 
 def own_methods(module: nn.Module) -> list[str]:
@@ -81,6 +100,7 @@ def _is_torch(kind: type) -> bool:
 def make_view(module: nn.Module, forward: nn.Module, caller: Caller) -> nn.Module:
     kind = type(module)
     namespace: dict[str, Any] = {name: _method(name) for name in ("forward", *own_methods(module))}
+    namespace |= {name: _on_module(name) for name in _mixed_in(kind)}
     namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     namespace |= {"_core_module": module, "_core_forward": forward, "_core_caller": caller}
     metaclass: Any = type(kind)

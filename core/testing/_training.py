@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import shutil
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -130,6 +133,39 @@ def overflow(probe: Probe) -> None:
         probe.expect("the weights after a skipped step", weights(pair.model), pair.start)
 
 
+def checkpoint(probe: Probe) -> None:
+    rt = probe.rt
+
+    def start() -> dict[str, Any]:
+        model = Network()
+        data = DataLoader(TensorDataset(*batch(4 * rt.world_size * rt.strategy.devices_per_rank)), 2, shuffle=True)
+        prepared = rt.prepare(model, torch.optim.SGD(model.parameters(), _RATE / 64, momentum=0.9), data)
+        return dict(zip(("model", "optimizer", "loader"), prepared, strict=True))
+
+    def train(state: dict[str, Any], steps: int) -> Tensor:
+        for x, y in itertools.islice(state["loader"], steps):
+            noise = 1 if rt.strategy.ranks_share_process else torch.rand((), device=rt.device)
+            state["optimizer"].zero_grad()
+            rt.backward(loss_of(state["model"], x * noise, y) / 8)
+            rt.optimizer_step(state["optimizer"])
+        return weights(state["model"])
+
+    # In the working directory, because several machines have to share it.
+    alone = rt.environment.local_world_size == rt.world_size
+    folder = rt.broadcast(tempfile.mkdtemp(".core-check", dir=None if alone else ".") if rt.is_global_zero else None)
+    try:
+        saved = train(unbroken := start(), steps=1)
+        rt.save(folder, unbroken)
+        rt.load(folder, unbroken)  # from here on, both go the same way
+        expected = train(unbroken, steps=1)
+        rt.load(folder, resumed := start())
+        probe.expect("the loaded weights", weights(resumed["model"]), saved)
+        probe.expect("the weights after one more step", train(resumed, steps=1), expected)
+    finally:
+        if rt.is_global_zero:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 CHECKS = (
     Check(backward, _MEETING),
     Check(accumulation, _MEETING),
@@ -137,5 +173,6 @@ CHECKS = (
     Check(optimizer_step, _STEP),
     Check(closure, f"{_STEP}, which has to pass `closure` on and return its loss"),
     Check(training, f"the checks that failed before it; else Accelerator.autocast, {_STEP} and the kernels", None),
+    Check(checkpoint, "Accelerator.get_rng_state, Strategy.shard_of, and whether all machines share this folder"),
     Check(overflow, "Accelerator.loss_scale and Strategy.all_reduce", ("16-mixed",), only=True),
 )

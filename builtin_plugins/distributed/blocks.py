@@ -1,0 +1,83 @@
+"""Which submodules `fsdp` gathers one at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+import core
+
+_Uses = Counter[int]
+
+
+def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
+    uses = _uses(model)
+    if wanted is None:
+        return list(_layers(model, uses, _size(model)))
+    rules = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+    tests = list(map(_test, rules))
+    chosen = {name: each for name, each in model.named_modules() if name and any(test(name, each) for test in tests)}
+    if rules and not chosen and (usual := list(_layers(model, uses, _size(model)))):
+        raise core.CoreError(
+            f"The fsdp option blocks={wanted!r} fits nothing in {type(model).__name__}. "
+            f"Did you mean {type(usual[0]).__name__!r}? With several models, name the blocks of each."
+        )
+    for name, block in chosen.items():
+        if not _is_called(block):
+            raise core.CoreError(
+                f"{name} cannot be a block of fsdp, as it has no forward. Choose its members: {name}.*"
+            )
+        if not _stands_alone(block, uses):
+            raise core.CoreError(
+                f"{name} cannot be a block of fsdp, because it shares a weight with another part of the model. "
+                "Leave it out, or choose a module that holds both."
+            )
+    return list(chosen.values())
+
+
+def _test(rule: Any) -> Callable[[str, nn.Module], bool]:
+    if isinstance(rule, type):
+        return lambda name, module: isinstance(module, rule)
+    if isinstance(rule, str):
+        return lambda name, module: type(module).__name__ == rule or _fits(name.split("."), rule.split("."))
+    if callable(rule) and not isinstance(rule, nn.Module):
+        return lambda name, module: bool(rule(module))
+    raise core.CoreError(
+        f"The fsdp option blocks cannot hold {rule!r}. Give classes, their names, paths such as 'layers.*', or a "
+        "function from a module to a bool."
+    )
+
+
+def _fits(parts: list[str], patterns: list[str]) -> bool:
+    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+
+
+def _layers(module: nn.Module, uses: _Uses, total: int) -> Iterator[nn.Module]:
+    """The members of the outermost lists of layers. One that is most of the model is looked into instead."""
+    # An in-place operation on a block's output can drop the hook that gathers its weights for the backward.
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    is_list = is_list and not any(getattr(child, "inplace", False) for child in module.children())
+    for child in module.children():
+        fit = is_list and _size(child) and _is_called(child) and _stands_alone(child, uses)
+        inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total))
+        yield from inner or ([child] if fit else [])
+
+
+def _size(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _uses(module: nn.Module) -> _Uses:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _stands_alone(block: nn.Module, uses: _Uses) -> bool:
+    return all(uses[key] == count for key, count in _uses(block).items())

@@ -1,0 +1,138 @@
+"""Models under torch's `fully_shard`."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._pytree import tree_leaves
+
+import core
+
+
+class Sharding:
+    def __init__(self, strategy: core.Strategy) -> None:
+        self._strategy, self._options, kind = strategy, strategy.options, strategy.device.type
+        if not hasattr(getattr(torch, kind, None), "Stream"):
+            raise core.CoreError(f"fsdp needs streams, and torch.{kind} has no Stream class. Use ddp.")
+        assert dist.group.WORLD is not None
+        self._mesh = DeviceMesh.from_group(dist.group.WORLD, kind)
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._whole: set[nn.Parameter] = set()
+        self._calls: dict[nn.Module, Callable[..., Any]] = {}
+        self._inside: set[nn.Module] = set()
+        self._shards: list[Tensor] = []
+        self._used: set[int] = set()
+
+    def release(self) -> None:
+        self._whole, self._calls, self._shards = set(), {}, []
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        if not isinstance(tensor, DTensor):
+            return None
+        with torch.no_grad():
+            if tensor.placements != (Shard(0),):  # an optimizer's summary of a weight
+                return tensor.to_local() if tensor.placements[0].is_replicate() else tensor.full_tensor(), 0
+            return tensor.to_local(), min(len(tensor), -(-len(tensor) // self._ranks) * self._rank)
+
+    def shard(self, block: nn.Module) -> None:
+        if isinstance(block, FSDPModule):
+            raise core.CoreError(f"{type(block).__name__} is sharded already. Build it anew, and load its weights.")
+        slots = self._slots(block)
+        options = {"reshard_after_forward": True, **self._options}
+        options = {name: options[name] for name in ("reshard_after_forward", "mp_policy") if name in options}
+        sharded = fully_shard(block, mesh=self._mesh, ignored_params=self._whole, **options)
+        if dist.get_backend() != "nccl":  # few other back ends can average
+            sharded.set_force_sum_reduction_for_comms(True)
+        if self._ranks > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+            self._watch_use(block, slots)
+
+    def _slots(self, block: nn.Module) -> list[tuple[nn.Module, str]]:
+        """Where the parameters are that this block will shard. Those that `fully_shard` refuses stay whole."""
+        found = [
+            (module, name, parameter)
+            for module in block.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if not isinstance(parameter, DTensor) and parameter not in self._whole
+        ]
+        sizes: Counter[torch.dtype] = Counter()
+        for module, name, parameter in found:
+            if nn.parameter.is_lazy(parameter):
+                raise core.CoreError(f"{type(module).__name__}.{name} has no shape yet. Run a batch before prepare.")
+            sizes[parameter.dtype] += parameter.numel() * (parameter.is_floating_point() and parameter.dim() > 0)
+        for module, _, parameter in found:
+            usual = parameter.dim() and parameter.is_floating_point() and parameter.dtype == sizes.most_common(1)[0][0]
+            if not usual or not parameter.numel() or getattr(module, "sparse", False) is True:
+                self._whole.add(parameter)
+            elif not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        return [(module, name) for module, name, parameter in found if parameter not in self._whole]
+
+    def _watch_use(self, block: nn.Module, slots: list[tuple[nn.Module, str]]) -> None:
+        """Note which parameters get a gradient here. Their whole stand-ins can be seen only during a forward."""
+        waiting = dict(enumerate(slots, len(self._shards)))
+        self._shards += [getattr(module, name) for module, name in slots]
+
+        def hook_stand_ins(*_: Any) -> None:
+            for position, (module, name) in list(waiting.items()):
+                if (parameter := getattr(module, name)).requires_grad and not isinstance(parameter, DTensor):
+                    parameter.register_post_accumulate_grad_hook(lambda _, at=position: self._used.add(at))
+                    del waiting[position]
+
+        block.register_forward_pre_hook(torch.compiler.disable(hook_stand_ins))
+        vars(block)["_core_watch"] = hook_stand_ins
+
+    def shard_root(self, model: nn.Module) -> None:
+        if type(model).forward is nn.Module.forward and isinstance(model, nn.ModuleList | nn.ModuleDict):
+            raise core.CoreError(f"fsdp cannot shard a bare {type(model).__name__}. Prepare each of its members.")
+        self.shard(model)
+
+        def run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            vars(model).get("_core_watch", lambda: None)()
+            self._inside.add(model)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._inside.discard(model)
+
+        vars(model)["_core_run"] = run
+        register_fsdp_forward_method(model, "_core_run")
+        self._calls[model] = vars(model).pop("_core_run")
+        # A method that calls its own model needs the whole weights afterwards too.
+        model.register_forward_hook(lambda root, *_: root.unshard() if root in self._inside else None)
+
+    def with_whole_weights(self, model: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Gathering is a collective, so a method that takes no tensor, such as `count_parameters`, goes without."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            computes = name in self._options.get("methods", ()) or any(map(_holds_tensor, (*args, *kwargs.values())))
+            if not computes or model in self._inside or model not in self._calls:
+                return method(*args, **kwargs)
+            return self._calls[model](method, *args, **kwargs)
+
+        return functools.wraps(method, updated=())(call)
+
+    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
+        """A parameter that no rank has used gets zeros from `fully_shard`, where one process would leave None."""
+        self._used = {position for position, shard in enumerate(self._shards) if shard.grad is not None}
+        loss.backward(**kwargs)
+        if self._shards:
+            ours = [position in self._used or not shard.requires_grad for position, shard in enumerate(self._shards)]
+            marks = self._strategy.all_reduce(torch.tensor(ours).long().to(self._strategy.device), "max", None)
+            for shard, used in zip(self._shards, ours if all(ours) else marks.tolist(), strict=True):
+                if not used:
+                    shard.grad = None
+
+
+def _holds_tensor(value: Any) -> bool:
+    leaves = tree_leaves(dict(value) if isinstance(value, Mapping) else value)
+    return any(isinstance(leaf, Tensor) or hasattr(leaf, "__dataclass_fields__") for leaf in leaves)

@@ -1,0 +1,1 @@
+"""`save`, `load` and `export`. docs/checkpoints.md describes the format."""

@@ -1,0 +1,194 @@
+"""`Runtime.load`. It reads and checks everything on every rank first, and only then changes anything."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from core._checkpoint.entries import kinds_of
+from core._checkpoint.folder import MANIFEST, read_manifest
+from core._checkpoint.optimizers import Optimizers, averaged
+from core._checkpoint.parts import Parts
+from core._checkpoint.tensors import Reader
+from core._checkpoint.values import decode
+from core._checkpoint.weights import plan_weights, read_weights
+from core._data.loader import check_resumable
+from core._errors import CoreError, describe, suggest
+
+
+def load(parts: Parts, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+    parts.flush()
+    loading, failure = _Loading(parts, Path(path), state), f"Nothing was loaded from {path}"
+    if len(set(parts.together(failure, loading.plan))) > 1:
+        raise CoreError(f"{failure}. The ranks see different checkpoints there. Copy one to every machine.")
+    try:
+        parts.together(failure, loading.load_objects)
+    except CoreError:
+        loading.undo_objects()
+        raise
+    parts.together(f"Loading from {path} stopped part of the way", loading.load_rest)
+    parts.flush()
+    loading.load_random_state()
+
+
+@contextmanager
+def malformed(path: Path) -> Iterator[None]:
+    """Around reading a manifest whose checksum is right, and which something else may have written."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, SafetensorError) as error:
+        raise CoreError(f"{path / MANIFEST} does not follow the format ({describe(error)}).") from error
+
+
+class _Loading:
+    def __init__(self, parts: Parts, path: Path, state: MutableMapping[str, Any]) -> None:
+        self._parts, self._path, self._state = parts, path, state
+        self._shards, self._wire = parts.models.shards, parts.wire
+        self._objects: list[tuple[str, Any, Any]] = []
+        self._undo: list[tuple[Any, Any]] = []
+        self._steps: list[Callable[[], Any]] = []
+        self._random: Any = None
+
+    def plan(self) -> str | None:
+        kinds = kinds_of(self._state)
+        if not isinstance(self._state, MutableMapping):
+            raise CoreError("The state has to be a dict, so that plain values can be put into it.")
+        if self._path.is_file():
+            self._plan_file(kinds)
+            return None
+        content = read_manifest(self._path)
+        with malformed(self._path):
+            self._reader, self._ranks, entries = Reader(self._path, content), content["ranks"], content["entries"]
+            self._reader.verify(self._wire.rank, self._wire.world_size)
+            self._has_own = self._wire.rank < len(self._ranks)
+            self._same_size = len(self._ranks) == self._wire.world_size
+            self._own = self._ranks[self._wire.rank if self._has_own else 0]
+            for name in kinds:
+                if name not in entries:
+                    raise CoreError(f"It holds nothing named {name!r}. {suggest(name, entries)}")
+            if "optimizer" in kinds.values():
+                self._steps.append(lambda: self._reset_training(content["loss_scale"]))
+            for name, entry in entries.items():
+                if name in kinds or entry["kind"] == "value":
+                    self._plan_entry(name, kinds.get(name, "value"), entry)
+            self._random = decode(self._own["random"], self._tensor)
+        return str(content["folder"])
+
+    def _plan_file(self, kinds: Mapping[str, str]) -> None:
+        weights = read_weights(self._path)
+        if list(kinds.values()) != ["model"]:
+            raise CoreError(
+                f"A file holds one model's weights, and the state has {list(kinds)}. Pass that model alone."
+            )
+        ((name, model),) = self._state.items()
+        self._steps.append(plan_weights(name, model, weights, self._shards))
+
+    def _stored(self, node: Any) -> Any:
+        return decode(node, lambda key, on_device, _: self._reader.find(key, on_device))
+
+    def _tensor(self, key: str, on_device: bool, like: Any) -> Tensor:
+        stored = self._reader.find(key, on_device)
+        if isinstance(like, Tensor) and self._shards.is_sharded(like) and tuple(like.shape) == stored.shape:
+            tensor = torch.empty_like(like.detach(), dtype=stored.dtype)
+            stored.rows_for(like, self._shards).copy_to(self._shards.rows(tensor)[0])
+            return tensor
+        return stored.whole().to(like.device if isinstance(like, Tensor) else self._wire.device if on_device else "cpu")
+
+    def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
+        item, own = self._state.get(name), self._own["entries"].get(name)
+        is_torch = kind == "optimizer" or isinstance(item, LRScheduler)
+        if entry["kind"] != kind or (is_torch and entry["class"] != type(item).__name__):
+            raise CoreError(
+                f"It holds a {entry['class']} under {name!r}, and the state a {type(item).__name__}. "
+                f"Pass the same kind of thing as to save, or leave {name!r} out."
+            )
+        if kind == "model":
+            weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_size else {})
+            self._steps.append(plan_weights(name, item, weights, self._shards))  # type: ignore[arg-type]
+        elif kind == "optimizer":
+            self._plan_optimizer(name, item, entry)
+        elif kind == "loader":
+            check_resumable(loader := self._state[name], position := decode(own, self._tensor))
+            self._steps.append(lambda: loader.load_state_dict(position))
+        elif kind == "generator":
+            self._plan_generator(self._state[name], decode(own, self._tensor))
+        elif kind == "object":
+            self._objects.append((name, item, decode(entry["state"], self._tensor, self._state[name].state_dict())))
+        else:
+            self._plan_value(name, item, decode(entry["state"], self._tensor, item))
+
+    def _plan_optimizer(self, name: str, optimizer: Any, entry: Mapping[str, Any]) -> None:
+        optimizers, meeting = Optimizers(self._parts.models, self._parts.training), self._parts.training.meeting
+        stored = self._stored(entry["state"])
+        if {"state", "param_groups"} <= set(stored):
+            self._steps.append(optimizers.plan(name, optimizer, stored, self._stored(entry["parameters"])))
+        else:  # it wraps others, in a form of its own
+            self._objects.append((name, optimizer, decode(entry["state"], self._tensor, optimizer.state_dict())))
+        if name not in self._own["entries"]:
+            unused = self._stored(entry.get("unused"))
+        elif self._same_size and meeting and not self._shards.in_use:
+            unused = self._stored(self._own["entries"][name])
+            self._steps.append(lambda: setattr(meeting, "pending", True))
+        else:
+            unused = averaged([self._stored(rank["entries"][name]) for rank in self._ranks])
+        self._steps.append(optimizers.plan_gradients(optimizer, unused))
+
+    def _plan_generator(self, generator: torch.Generator, state: Tensor) -> None:
+        """A rank that the saving run did not have keeps its own stream, and so does another kind of device."""
+        if self._has_own and state.shape == generator.get_state().shape:
+            self._steps.append(lambda: generator.set_state(state))
+
+    def _plan_value(self, name: str, item: Any, value: Any) -> None:
+        if not (isinstance(item, Tensor) and item.requires_grad and item.is_leaf):
+            self._steps.append(lambda: self._state.__setitem__(name, value))
+        elif isinstance(value, Tensor) and value.shape == item.shape:  # an optimizer holds this very tensor
+            self._steps.append(lambda: item.detach().copy_(value))
+        else:
+            raise CoreError(f"It holds no tensor of shape {tuple(item.shape)} under {name!r}, as the state does.")
+
+    def _reset_training(self, scale: Mapping[str, Any] | None) -> None:
+        training = self._parts.training
+        training.scaled = training.counts.unshared = False
+        if training.scale and scale:
+            training.scale.value, training.scale.clean_steps = scale["value"], scale["clean_steps"]
+        if training.meeting:
+            training.meeting.pending = False
+            training.meeting.count += 1
+
+    def load_objects(self) -> None:
+        """These go first, because only they know whether their state fits."""
+        for name, item, state in self._objects:
+            self._undo.append((item, _snapshot(item.state_dict())))
+            try:
+                item.load_state_dict(state)
+            except Exception as error:
+                raise CoreError(f"{name}.load_state_dict refused its state with {describe(error)}.") from error
+
+    def undo_objects(self) -> None:
+        for item, state in reversed(self._undo):
+            item.load_state_dict(state)
+
+    def load_rest(self) -> None:
+        self._undo.clear()
+        for step in self._steps:
+            step()
+
+    def load_random_state(self) -> None:
+        if self._random:
+            self._parts.randomness.restore(self._random, self._has_own)
+
+
+def _snapshot(state: Any) -> Any:
+    """A copy that shares functions: copying a bound method would copy its object."""
+    if type(state) is dict:
+        return {key: value if callable(value) else _snapshot(value) for key, value in state.items()}
+    return state.detach().clone() if isinstance(state, Tensor) else copy.deepcopy(state)

@@ -1,0 +1,48 @@
+"""What saving and loading share: the runtime's parts, and steps that fail on all ranks or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from attrs import frozen
+
+from core._errors import CoreError, describe
+from core._runtime.calls import Pacer
+from core._runtime.models import Models
+from core._runtime.objects import gather_objects
+from core._runtime.randomness import Randomness
+from core._runtime.training import Training
+from core._runtime.wire import Wire
+
+T = TypeVar("T")
+
+
+@frozen
+class Parts:
+    wire: Wire
+    models: Models
+    training: Training
+    randomness: Randomness
+    pacer: Pacer
+
+    def together(self, failure: str, step: Callable[[], T]) -> list[T]:
+        """Run `step` on every rank, and return all results. If it raises anywhere, raise everywhere."""
+        result: Any = None
+        cause = problem = None
+        try:
+            result = step()
+        except Exception as error:
+            cause, problem = error, str(error) if isinstance(error, CoreError) else f"{describe(error)}."
+        rows = gather_objects(self.wire, (problem, result))
+        if failed := [rank for rank, (each, _) in enumerate(rows) if each]:
+            where = f" on rank {failed[0]}" if len(failed) < len(rows) else ""
+            raise CoreError(f"{failure}{where}. {rows[failed[0]][0]}") from (
+                None if isinstance(cause, CoreError) else cause
+            )
+        return [each for _, each in rows]
+
+    def flush(self) -> None:
+        """Run a lazy device's pending work on all ranks, so that one alone can read a tensor."""
+        if self.wire.strategy.accelerator.lazy:
+            self.pacer.cut()

@@ -1,0 +1,138 @@
+"""`Runtime.save`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from safetensors import SafetensorError
+from torch.optim.lr_scheduler import LRScheduler
+
+from core._checkpoint.entries import kinds_of
+from core._checkpoint.folder import Draft
+from core._checkpoint.optimizers import Optimizers
+from core._checkpoint.parts import Parts
+from core._checkpoint.tensors import Writer, is_whole
+from core._checkpoint.values import encode
+from core._checkpoint.weights import weights_of
+from core._errors import CoreError, describe
+
+_ONE_FOLDER = "Save to storage that all machines share."
+
+
+def save(parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    parts.flush()
+    saving, failure = _Saving(parts, path, state), f"Nothing was saved to {path}"
+    try:
+        _check_alike(plans := parts.together(failure, saving.begin))
+        _, _, token, is_first = plans[0]
+        written = parts.together(failure, lambda: saving.write(token, is_first))
+        parts.together(failure, lambda: saving.commit(written))
+    except CoreError:
+        if saving.draft and parts.wire.rank == 0:
+            saving.draft.abandon()
+        raise
+    if parts.wire.strategy.accelerator.lazy:  # each graph moves its generator on, and the exchanges above ran some
+        parts.wire.strategy.accelerator.set_rng_state(parts.wire.device, saving.random["device"])
+
+
+def _check_alike(plans: list[Any]) -> None:
+    for rank, plan in enumerate(plans):
+        for what, first, theirs in zip(("path", "names"), plans[0], plan, strict=False):
+            if first != theirs:
+                raise CoreError(
+                    f"Nothing was saved: rank 0 gives the {what} {first}, and rank {rank} {theirs}. Every rank has to "
+                    "call save alike; share a path that holds a time with rt.broadcast."
+                )
+
+
+class _Saving:
+    def __init__(self, parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+        self._parts, self._path, self._state, self._rank = parts, path, state, parts.wire.rank
+        self._writer = Writer(parts.models.shards, self._rank)
+        self._entries: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+        self.draft: Draft | None = None
+
+    def _encode(self, value: Any, where: str, own: bool = False) -> Any:
+        prefix = f"rank-{self._rank}/" if own else ""
+        return encode(value, where, lambda key, tensor: self._writer.add(prefix + key, tensor, own))
+
+    def begin(self) -> Any:
+        if not os.fspath(self._path):
+            raise CoreError("The path is empty. Name the checkpoint's folder.")
+        self.random = self._parts.randomness.state()
+        for name, kind in kinds_of(self._state).items():
+            item = self._state[name]
+            shared, own = self._split(kind, item)
+            self._entries[name] = {"kind": kind, "class": type(item).__name__}
+            self._entries[name] |= {part: self._encode(value, _where(name, part)) for part, value in shared.items()}
+            if own is not None:
+                self._own[name] = self._encode(own, name, own=True)
+        if self._rank == 0:
+            try:
+                self.draft = Draft.begin(Path(os.path.realpath(self._path)))
+            except OSError as error:
+                raise CoreError(f"{describe(error)}. Choose a folder that can be written to.") from error
+        plan = (self.draft.token, self.draft.is_first) if self.draft else (None, None)
+        return os.fspath(self._path), sorted(self._state), *plan
+
+    def _split(self, kind: str, item: Any) -> tuple[dict[str, Any], Any]:
+        """What is stored once, and what for each rank."""
+        parts = self._parts
+        if kind == "model":
+            weights, buffers = weights_of(item), set(map(id, item.buffers()))
+            own = {key: each for key, each in weights.items() if id(each) in buffers}
+            return {"state": weights}, None if parts.wire.strategy.syncs_buffers else own
+        if kind == "optimizer":
+            optimizers, meeting = Optimizers(parts.models, parts.training), parts.training.meeting
+            shared = {"parameters": optimizers.describe(item), "state": item.state_dict()}
+            unused = optimizers.unused_gradients(item)
+            return (shared, unused) if meeting and meeting.pending else (shared | {"unused": unused}, None)
+        if kind in ("loader", "generator"):
+            return {}, item.state_dict() if kind == "loader" else item.get_state()
+        if isinstance(item, LRScheduler):  # the script gives it its functions again
+            return {"state": {key: each for key, each in item.state_dict().items() if not callable(each)}}, None
+        return {"state": item.state_dict() if kind == "object" else item}, None
+
+    def write(self, token: str, is_first: bool) -> dict[str, Any]:
+        folder = Draft(Path(os.path.realpath(self._path)), token, is_first).data
+        own = {"random": self._encode(self.random, "random", own=True), "entries": self._own}
+        if not folder.is_dir():
+            raise CoreError(f"It does not see the folder {folder} that rank 0 has made. {_ONE_FOLDER}")
+        try:
+            self._writer.write(folder)
+        except (OSError, SafetensorError) as error:
+            raise CoreError(f"{describe(error)}. A save needs room for the old and the new checkpoint.") from error
+        return {"own": own, "files": self._writer.files, "tensors": self._writer.tensors}
+
+    def commit(self, written: list[dict[str, Any]]) -> None:
+        if not self.draft:
+            return
+        files = {name: record for rank in written for name, record in rank["files"].items()}
+        for name, record in files.items():
+            if not (path := self.draft.data / name).exists() or path.stat().st_size != record["bytes"]:
+                raise CoreError(f"It does not see {path} as another rank wrote it. {_ONE_FOLDER}")
+        tensors: dict[str, Any] = {}
+        for rank in written:
+            for key, record in rank["tensors"].items():
+                tensors.setdefault(key, {**record, "parts": []})["parts"] += record["parts"]
+        if key := next((key for key, record in tensors.items() if not is_whole(record)), None):
+            raise CoreError(f"The ranks' parts of {key} do not make a whole. Every rank has to save the same objects.")
+        scale = self._parts.training.scale
+        self.draft.commit(
+            {
+                "entries": self._entries,
+                "loss_scale": scale and attrs.asdict(scale),
+                "ranks": [rank["own"] for rank in written],
+                "tensors": tensors,
+                "files": files,
+            }
+        )
+
+
+def _where(name: str, part: str) -> str:
+    return name if part == "state" else f"{name}/{part}"
