@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-cpu test-xla test-cuda lint clean
+.PHONY: demo test test-cpu test-xla test-cuda test-cluster lint clean
 
 demo: .venv/.ready
 	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
@@ -16,6 +16,11 @@ test-cpu: .venv/.ready
 
 test-xla: .venv-xla/.ready
 	.venv-xla/bin/python $(PYTEST) tests/xla
+
+# Needs root. Slurm and MPI run inside namespaces that the tests make and remove.
+test-cluster: .venv/.ready
+	tests/cluster/install.sh
+	$(BIN)/python -m pytest tests/cluster
 
 # Needs a GPU, and a CUDA build of torch.
 test-cuda: .venv-cuda/.ready

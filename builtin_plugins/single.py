@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import core
+from builtin_plugins.launcher import LAUNCH_OPTIONS
 
 
 class Single(core.Strategy):
     name = "single"
+    launch_options = LAUNCH_OPTIONS
+
+    def launch(self, job: core.Job) -> None:
+        if not any(getattr(job, name) for name in LAUNCH_OPTIONS):
+            super().launch(job)  # in this very process
+            return
+        from builtin_plugins.launcher.agent import launch
+
+        launch(job, self)
 
 
 @core.hookimpl

@@ -19,6 +19,8 @@ class Environment:
         local_world_size: The number of ranks on this machine.
         main_address: The host where the ranks meet.
         main_port: The port where they meet.
+        listens: This rank opens that port, so it has to be on that host. `None` leaves it to rank 0.
+        job_id: Tells this job's ranks from another's, should both come to one port.
         creates_processes_externally: Something else has started the ranks.
         may_bind_devices: The launcher may show each rank its own device only, which then has index 0.
     """
@@ -31,6 +33,8 @@ class Environment:
     local_world_size: int = 1
     main_address: str | None = None
     main_port: int | None = None
+    listens: bool | None = None
+    job_id: str = ""
     creates_processes_externally: bool = False
     may_bind_devices: bool = False
 

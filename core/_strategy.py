@@ -30,6 +30,7 @@ class Strategy:
         ranks_share_process: Ranks are threads, so they share the host's random generators.
         instead_of_threads: The strategy to recommend for what threads cannot do.
         syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
+        launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
         shards_models: A rank holds some rows of each weight, and the strategy averages their gradients itself.
             Write `shard_of`, and shard in `prepare_model` and `shard_block`.
     """
@@ -40,6 +41,7 @@ class Strategy:
     ranks_share_process: bool = False
     instead_of_threads: str = "another strategy"
     syncs_buffers: bool = True
+    launch_options: Collection[str] = ()
     shards_models: bool = False
 
     def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:
@@ -59,13 +61,15 @@ class Strategy:
     def launch(self, job: Job) -> None:
         """Start this machine's ranks and wait for them. Called in a clean process, in place of `setup`.
 
+        SIGTERM and SIGUSR1 are passed on to the child processes that `multiprocessing` knows of.
+
         Raises:
-            RankError: A rank ended with an exit code other than 0. End the others first.
+            RankError: `job.explain(rank, code)`, if a rank ends with a code other than 0. End the others first.
         """
         if (self.config.device_count or 1) > self.devices_per_rank:
             raise CoreError(f"Strategy {self.name!r} has no launcher for several ranks. Start them with torchrun.")
         if code := job.run(0):
-            raise RankError(f"Rank 0 exited with code {code}.", 0, code)
+            raise job.explain(0, code)
 
     def device_indices(self) -> tuple[int, ...]:
         """The indices of the devices that this rank drives."""
@@ -94,6 +98,13 @@ class Strategy:
     def teardown(self) -> None:
         """Free what `setup` and `prepare_model` made. No collective: the other ranks may be gone."""
         self.accelerator.teardown(self.device)
+
+    def share_failure(self, failure: RankError, is_effect: bool) -> RankError | None:
+        """Called before `teardown` if this rank fails. With `is_effect` it has only lost its connection to another.
+
+        Tell the other ranks of a failure of its own. For an effect, return the first cause, which is then raised.
+        """
+        return None
 
     def prepare_model(self, model: Module) -> Module:
         """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""

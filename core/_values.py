@@ -7,6 +7,8 @@ from typing import Any
 
 from attrs import field, frozen, validators
 
+from core._errors import RankError
+
 
 def _name(value: str) -> str:
     if not isinstance(value, str) or value.strip().lower() in ("", "auto"):
@@ -76,8 +78,22 @@ class Group:
 class Job:
     """What `Strategy.launch` has to start. It can be pickled.
 
+    The last four are `None` or 0 unless the strategy names them in `launch_options`.
+
     Attributes:
         run: Call it once in each rank, with the global rank. It returns that rank's exit code.
+        explain: From a failed rank and its exit code to the first cause on this machine. Each call starts afresh.
+        is_stopping: Whether a signal has told the job to stop, so that it must not be restarted.
+        nodes: The least and the most machines.
+        rendezvous: The host and the port where their launchers meet.
+        max_restarts: How often to start all ranks again after a failure.
+        log_dir: The folder for each rank's output, in `rank-N.log`.
     """
 
     run: Callable[[int], int]
+    explain: Callable[[int, int], RankError]
+    is_stopping: Callable[[], bool]
+    nodes: tuple[int, int] | None = None
+    rendezvous: tuple[str, int] | None = None
+    max_restarts: int = 0
+    log_dir: str | None = None

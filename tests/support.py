@@ -196,3 +196,10 @@ class _Told(warnings.catch_warnings):
 def whole(tree):
     """A copy of a dict of tensors, with the sharded ones gathered."""
     return {key: (each.full_tensor() if hasattr(each, "full_tensor") else each).clone() for key, each in tree.items()}
+
+
+def by_hand(script, *variables, **keywords):
+    """Run a rank for each of `variables`, with no launcher to watch them."""
+    meet = {"WORLD_SIZE": len(variables), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "CORE_TIMEOUT": 60}
+    ranks = [start("python", script, env={"RANK": at, **meet, **own}, **keywords) for at, own in enumerate(variables)]
+    return [finish(rank, code=None) for rank in ranks]

@@ -87,6 +87,13 @@ def test_ranks_match_one_process_with_ties_scalars_and_idle_layers(rt, loss):
     assert model.twin.weight is model.last.weight
 
 
+@ranks.case(sizes=(2,))
+def test_a_blocks_output_may_be_changed_in_place(rt):
+    model = mlp()
+    model[1] = nn.ReLU(inplace=True)
+    assert_parity(rt, model, loss=lambda model, x, y: mse_loss(model(torch.stack([x, x])).mul_(2).mean(0), y))
+
+
 @ranks.case(sizes=(2, 3))
 def test_a_branch_may_be_taken_on_one_rank_only(rt):
     class Branching(Tower):

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 import torch
-from support import DIGITS, alive, finish, free_port, run, start, wait_until, write
+from support import DIGITS, alive, by_hand, finish, run, start, wait_until, write
 
 import core
 
@@ -124,12 +124,6 @@ def test_a_job_listens_on_loopback_and_leaves_no_process(tmp_path, victim, sign)
     assert finish(job, code=None).returncode in (-sign, 128 + sign)
     assert len(processes) >= 5
     assert listening == {"127.0.0.1"}
-
-
-def by_hand(script, *variables):
-    meet = {"WORLD_SIZE": len(variables), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "CORE_TIMEOUT": 60}
-    ranks = [start("python", script, env={"RANK": rank, **meet, **own}) for rank, own in enumerate(variables)]
-    return [finish(rank, code=None) for rank in ranks]
 
 
 def test_plain_rank_variables_and_a_runtime_made_again(tmp_path):

@@ -6,133 +6,132 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 import torch.distributed as dist
+from attrs import frozen
 
 import core
+from builtin_plugins.distributed.network import LOOPBACK, interface_of, is_loopback, reach, serve_store, shown
+from builtin_plugins.distributed.stacks import name_ranks
 
-LOOPBACK = "127.0.0.1"
+# Set by our launcher, and new for each start of the ranks.
+ROUND = "_CORE_ROUND"
 # An earlier runtime's store goes on listening for as long as anything, torch included, holds its process group.
 _served: set[int] = set()
 
 
-def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
-    """A store that listens on loopback if `host` is loopback. Left to itself, torch listens everywhere."""
-    if host in (LOOPBACK, "localhost"):
-        listener = socket.create_server((LOOPBACK, port), backlog=1024)
-    elif socket.has_dualstack_ipv6():
-        listener = socket.create_server(
-            ("::1" if host == "::1" else "", port), family=socket.AF_INET6, backlog=1024, dualstack_ipv6=True
-        )
-    else:
-        listener = socket.create_server(("", port), backlog=1024)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        "::1" if host == "::1" else LOOPBACK,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+@frozen
+class Arrival:
+    """The ranks have met.
+
+    Attributes:
+        store: Under a prefix that no other runtime of this job uses.
+        job: The prefix of this start of the ranks.
+        prefix: The prefix of `store`.
+        line: An idle connection to the store, which closes when that goes.
+        hosts: Each rank's host.
+        server: The rank whose process holds the store, or `None` for a launcher.
+        interface: The network interface that leads to the other ranks.
+    """
+
+    store: dist.Store
+    job: str
+    prefix: str
+    line: socket.socket
+    hosts: list[str]
+    server: int | None
+    interface: str | None
 
 
-@contextmanager
-def loopback_only(enabled: bool) -> Iterator[None]:
-    """gloo listens wherever the host's name points, unless it is told an interface."""
-    interface = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    if not enabled or not interface or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
-
-
-def arrive(strategy: core.Strategy, backend: str) -> dist.Store:
-    """Wait for all ranks, and return a store that no earlier runtime of this job has used."""
+def arrive(strategy: core.Strategy, backend: str) -> Arrival:
+    """Wait for all ranks."""
     environment, deadline = strategy.environment, time.monotonic() + strategy.config.timeout
-    if environment.world_size == 1:
-        return dist.HashStore()
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serves = not launcher_serves and (
+        environment.global_rank == 0 if environment.listens is None else environment.listens
+    )
+    job = f"core/{os.environ.get(ROUND) or environment.job_id + '/' + os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     while True:
         try:
-            store = _connect(environment, strategy.config.timeout, deadline)
-            records = _sign_in(store, strategy, backend, deadline)
+            root, line = _connect(strategy, serves, deadline)
+            prefix = f"{job}/{root.add(f'{job}/runtimes/{environment.global_rank}', 1)}"
+            record = {"host": socket.gethostname(), "accelerator": strategy.accelerator.name, "backend": backend}
+            record |= {"reached": line.getpeername()[0], "serves": "yes" * serves}
+            records = _sign_in(store := dist.PrefixStore(prefix, root), strategy, record, deadline)
             break
+        except _Missing as missing:
+            root.set(f"{job}/silent", json.dumps(missing.ranks))  # for the launcher, which can ask for their stacks
+            raise core.CoreError(
+                f"After {strategy.config.timeout:g} s, {name_ranks(missing.ranks)} of {environment.world_size} did not "
+                f"come to {shown(*line.getpeername()[:2])} to make a Runtime. Check that all were started and are "
+                "still alive, or raise the timeout."
+            ) from None
         except dist.DistNetworkError:
-            # It was the store of rank 0's previous runtime, which has closed since.
-            if time.monotonic() > deadline or _launcher_serves():
+            # It was the store of an earlier runtime, which has closed since.
+            if time.monotonic() > deadline or launcher_serves:
                 raise
     for rank, record in enumerate(records):
         if record["backend"] != records[0]["backend"]:
+            _leave_last(store, serves, len(records))
             raise core.CoreError(
                 f"The ranks differ: rank 0 has accelerator={records[0]['accelerator']!r}, and rank {rank} has "
                 f"accelerator={record['accelerator']!r}. Give all of them the same. See `core list-plugins`."
             )
-    environment.locate([record["host"] for record in records])
-    return store
+    environment.locate(hosts := [record["host"] for record in records])
+    # The main host may know its own name as loopback. The others have found its real address.
+    addresses = [line.getsockname()[0], *(record["reached"] for record in records)]
+    interface = interface_of(next((each for each in addresses if not is_loopback(each)), LOOPBACK))
+    server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
+    return Arrival(store, job, prefix, line, hosts, server, interface)
 
 
-def _launcher_serves() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def _connect(environment: core.Environment, timeout: float, deadline: float) -> dist.Store:
-    host, port, rank = environment.main_address, environment.main_port, environment.global_rank
+def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:
+    environment, timeout = strategy.environment, strategy.config.timeout
+    host, port, who = environment.main_address, environment.main_port, f"Rank {environment.global_rank}"
     if host is None or port is None:
         raise core.CoreError(
             f"The environment {environment.name!r} does not say where the ranks meet. Set MASTER_ADDR and MASTER_PORT."
         )
-    if rank == 0 and not _launcher_serves():
+    store = None
+    if serves:
         try:
             store = serve_store(host, port, timeout)
             _served.add(port)
         except OSError as error:
             if port not in _served:
                 raise core.CoreError(
-                    f"Rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+                    f"{who} cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
                     "Set MASTER_PORT to a free port on every rank."
                 ) from error
-            store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(seconds=timeout))
-    else:
-        _wait_for_listener(host, port, rank, deadline)
-        store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-    attempt = f"core/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    return dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/runtimes/{rank}', 1)}", store)
+        host = host if is_loopback(host) else LOOPBACK  # it may not know the name that the others have for it
+    cure = "Check that the main rank has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
+    line = reach(host, port, deadline, who, cure)
+    return store or dist.TCPStore(line.getpeername()[0], port, timeout=timedelta(seconds=timeout)), line
 
 
-def _wait_for_listener(host: str, port: int, rank: int, deadline: float) -> None:
-    """torch would retry too, but with long pauses and pages of C++ frames."""
-    while True:
-        try:
-            socket.create_connection((host, port), timeout=5).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise core.CoreError(
-                    f"Rank {rank} could not reach rank 0 at {host}:{port} before the timeout ({error}). Check that "
-                    "rank 0 has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
-                ) from error
-            time.sleep(0.05)
+class _Missing(Exception):
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
 
 
-def _sign_in(store: dist.Store, strategy: core.Strategy, backend: str, deadline: float) -> list[dict[str, str]]:
+def _sign_in(store: dist.Store, strategy: core.Strategy, ours: dict[str, str], deadline: float) -> list[dict[str, str]]:
     rank, size = strategy.environment.global_rank, strategy.environment.world_size
-    record = {"host": socket.gethostname(), "accelerator": strategy.accelerator.name, "backend": backend}
-    store.set(f"arrived/{rank}", json.dumps(record))
+    store.set(f"arrived/{rank}", json.dumps(ours))
+    if store.add(f"claims/{rank}", 1) > 1:
+        raise core.CoreError(f"Two processes have come as rank {rank}. Give each its own, and each job its own port.")
     keys, pause = [f"arrived/{each}" for each in range(size)], 0.001
     store.add("arrivals", 1)
     while store.add("arrivals", 0) < size:
         if time.monotonic() > deadline:
-            missing = [each for each, key in enumerate(keys) if not store.check([key])]
-            raise core.CoreError(
-                f"After {strategy.config.timeout:g} s, rank(s) {missing} of {size} have not made their Runtime. Check "
-                "that they were started and are still alive, or raise the timeout."
-            )
+            raise _Missing([each for each, key in enumerate(keys) if not store.check([key])])
         time.sleep(pause := min(pause * 2, 0.1))
     return [json.loads(value) for value in store.multi_get(keys)]
+
+
+def _leave_last(store: dist.Store, serves: bool, size: int) -> None:
+    """The others still need the store to learn what this rank has."""
+    deadline = time.monotonic() + 2
+    store.add("leaving", 1)
+    while serves and store.add("leaving", 0) < size and time.monotonic() < deadline:
+        time.sleep(0.01)

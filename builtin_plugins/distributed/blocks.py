@@ -58,9 +58,7 @@ def _fits(parts: list[str], patterns: list[str]) -> bool:
 
 def _layers(module: nn.Module, uses: _Uses, total: int) -> Iterator[nn.Module]:
     """The members of the outermost lists of layers. One that is most of the model is looked into instead."""
-    # An in-place operation on a block's output can drop the hook that gathers its weights for the backward.
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    is_list = is_list and not any(getattr(child, "inplace", False) for child in module.children())
     for child in module.children():
         fit = is_list and _size(child) and _is_called(child) and _stands_alone(child, uses)
         inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total))

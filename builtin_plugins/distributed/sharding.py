@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import core
 
@@ -49,6 +49,7 @@ class Sharding:
         slots = self._slots(block)
         options = {"reshard_after_forward": True, **self._options}
         options = {name: options[name] for name in ("reshard_after_forward", "mp_policy") if name in options}
+        block.register_forward_hook(lambda module, inputs, output: _without_views(output))
         sharded = fully_shard(block, mesh=self._mesh, ignored_params=self._whole, **options)
         if dist.get_backend() != "nccl":  # few other back ends can average
             sharded.set_force_sum_reduction_for_comms(True)
@@ -100,7 +101,7 @@ class Sharding:
             vars(model).get("_core_watch", lambda: None)()
             self._inside.add(model)
             try:
-                return method(*args, **kwargs)
+                return _without_views(method(*args, **kwargs))
             finally:
                 self._inside.discard(model)
 
@@ -131,6 +132,28 @@ class Sharding:
             for shard, used in zip(self._shards, ours if all(ours) else marks.tolist(), strict=True):
                 if not used:
                     shard.grad = None
+
+
+class _NoView(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _without_views(output: Any) -> Any:
+    """Changing a view in place drops its hooks, and with them the one that gathers the weights for the backward."""
+
+    def is_view(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None
+
+    if not any(map(is_view, tree_leaves(output))):
+        return output
+    return tree_map(lambda leaf: _NoView.apply(leaf) if is_view(leaf) else leaf, output)  # type: ignore[no-untyped-call]
 
 
 def _holds_tensor(value: Any) -> bool:

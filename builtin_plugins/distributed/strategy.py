@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import core
+from builtin_plugins.launcher import LAUNCH_OPTIONS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 class ProcessGroupStrategy(core.Strategy):
     """Works with any accelerator that has a `distributed_backend`, or `collectives_on_cpu`."""
 
+    launch_options = LAUNCH_OPTIONS
     _world: World
 
     @classmethod
@@ -39,12 +42,18 @@ class ProcessGroupStrategy(core.Strategy):
     def setup(self) -> None:
         from builtin_plugins.distributed.world import World
 
-        super().setup()
-        try:
-            self._world = World(self)
-        except BaseException:
-            super().teardown()
-            raise
+        self.device_indices()  # refuse what cannot be had before waiting for anybody
+        with contextlib.ExitStack() as undo:
+
+            def bind() -> None:
+                core.Strategy.setup(self)
+                undo.callback(core.Strategy.teardown, self)
+
+            self._world = World(self, bind)
+            undo.pop_all()
+
+    def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
+        return self._world.watch.share_failure(failure, is_effect) if self._world.watch else None
 
     def teardown(self) -> None:
         self._world.leave()

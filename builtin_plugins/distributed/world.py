@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import sys
+import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import core
-from builtin_plugins.distributed.arrival import arrive, loopback_only
+from builtin_plugins.distributed.arrival import arrive
+from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
+from builtin_plugins.distributed.watch import MARGIN_SECONDS, Watch
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
 # What every back end carries. Other dtypes travel as their bytes.
@@ -21,15 +26,20 @@ _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_
 
 
 class World:
-    def __init__(self, strategy: core.Strategy) -> None:
+    def __init__(self, strategy: core.Strategy, bind: Callable[[], None]) -> None:
+        """`bind` sets the strategy's device. It comes after the meeting, which may reveal the local rank."""
         accelerator, environment = strategy.accelerator, strategy.environment
-        self._device, self._size = strategy.device, environment.world_size
-        self._staged = accelerator.collectives_on_cpu
-        self._timeout = timedelta(seconds=strategy.config.timeout)
-        self._on_one_machine = environment.main_address in (None, "127.0.0.1", "localhost", "::1")
-        self._groups: list[Any] = []
+        self._size, self._staged = environment.world_size, accelerator.collectives_on_cpu
+        self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
+        self._groups: dict[str, Any] = {}
+        self._made = 0
+        self._interface: str | None = None
+        self.watch: Watch | None = None
         backend = "gloo" if self._staged else str(accelerator.distributed_backend)
         self._adopted = dist.is_available() and dist.is_initialized()
+        arrival = arrive(strategy, backend) if self._size > 1 and not self._adopted else None
+        bind()
+        self._device = strategy.device
         if self._adopted:
             self._adopt(strategy)
             return
@@ -40,13 +50,25 @@ class World:
                 f"Accelerator {accelerator.name!r} needs the torch.distributed back end {backend!r}, which this torch "
                 f"({torch.__version__}) lacks. Install a build that has it, or the vendor's package that adds it."
             )
-        store = arrive(strategy, backend)
+        self._interface = arrival.interface if arrival else interface_of(LOOPBACK)
+        if self._interface and self._interface == interface_of(LOOPBACK):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", self._interface)  # read at the first collective
+        store = arrival.store if arrival else dist.HashStore()
         excepthook = sys.excepthook  # torch puts in a hook of its own, one more for each group
-        with loopback_only(self._on_one_machine):
+        with gloo_on(self._interface):
             dist.init_process_group(
                 backend, store=store, rank=environment.global_rank, world_size=self._size, timeout=self._timeout
             )
         sys.excepthook = excepthook
+        if arrival:
+            self.watch = Watch(strategy, arrival, self._count_calls)
+
+    def _count_calls(self) -> dict[str, int]:
+        try:
+            groups = {"all": dist.group.WORLD, **self._groups}
+            return {name: group._get_sequence_number_for_group() for name, group in groups.items()}
+        except (RuntimeError, AttributeError):  # a back end that keeps no count, or a group that the script has ended
+            return {"now": time.monotonic_ns()}
 
     def _adopt(self, strategy: core.Strategy) -> None:
         environment = strategy.environment
@@ -62,18 +84,22 @@ class World:
         environment.locate([bytes(row).rstrip(b"\0").decode() for row in rows])
 
     def leave(self) -> None:
+        if self.watch:
+            self.watch.close()
+            self.watch = None
         if dist.is_initialized():
             if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
                 dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective
-            for group in self._groups if self._adopted else [None]:
+            for group in self._groups.values() if self._adopted else [None]:
                 dist.destroy_process_group(group)
         self._groups.clear()
 
     def new_group(self, ranks: tuple[int, ...]) -> object:
-        with loopback_only(self._on_one_machine):
+        with gloo_on(self._interface):
             group = dist.new_group(list(ranks), timeout=self._timeout)
+        self._made += 1
         if dist.get_rank() in ranks:
-            self._groups.append(group)
+            self._groups[str(self._made)] = group
         return group
 
     def _out(self, tensor: Tensor) -> Tensor:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import core
-from builtin_plugins.environments.variables import LOOPBACK_NAMES, Launched, Variables
+from builtin_plugins.environments.launched import LOOPBACK_NAMES, Launched, process_group
+from builtin_plugins.environments.variables import Variables
 
 
 class Env(Launched):
-    def __init__(self, variables: Variables, config: core.Config, group: Any) -> None:
+    def __init__(self, variables: Variables, config: core.Config, accelerator: core.Accelerator, group: Any) -> None:
+        self._accelerator = accelerator
         if found := variables.first("RANK", "WORLD_SIZE", "LOCAL_RANK") if not group else None:
             variables.require("RANK", "WORLD_SIZE", because=found)
             self.global_rank, self.world_size = variables.rank("RANK", "WORLD_SIZE")
@@ -42,13 +44,25 @@ class Env(Launched):
             unknown.remove("node_rank")
         self.unknown = tuple(unknown)
 
+    def locate(self, hosts: Sequence[str]) -> None:
+        super().locate(hosts)
+        devices = len(self._accelerator.select_devices(None))
+        if "local_rank" in self.unknown and self.global_rank == 0 and self.local_world_size == 1 and devices > 1:
+            warnings.warn(
+                f"This machine has {devices} devices and one rank, so the others are idle: WORLD_SIZE seems to count "
+                "machines, as under Kubeflow. Start `core run SCRIPT` on each in place of `python SCRIPT`.",
+                core.CoreWarning,
+                stacklevel=2,
+            )
+
 
 @core.hookimpl
-def detect_environment(config: core.Config, environ: Mapping[str, str]) -> core.Offer | core.Decline:
-    variables, dist = Variables(environ), sys.modules.get("torch.distributed")
-    group = dist if dist and dist.is_available() and dist.is_initialized() else None
+def detect_environment(
+    config: core.Config, environ: Mapping[str, str], accelerator: core.Accelerator
+) -> core.Offer | core.Decline:
+    variables, group = Variables(environ), process_group()
     found = variables.first("RANK", "WORLD_SIZE", "LOCAL_RANK")
     if not found and not group:
         return core.Decline("env", "RANK and WORLD_SIZE are not set")
     reason = "a process group exists" if group else f"{found} is set"
-    return core.Offer("env", 20, lambda: Env(variables, config, group), reason)
+    return core.Offer("env", 20, lambda: Env(variables, config, accelerator, group), reason)

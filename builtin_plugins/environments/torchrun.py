@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import core
-from builtin_plugins.environments.variables import Launched, Variables
+from builtin_plugins.environments.launched import Launched
+from builtin_plugins.environments.variables import Variables
 
 _MARK = "TORCHELASTIC_RUN_ID"
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import core
-
-LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
 class Variables:
@@ -55,21 +53,3 @@ class Variables:
 
     def address(self) -> str | None:
         return (self.text("MASTER_ADDR") or "").strip("[]") or None
-
-
-class Launched(core.Environment):
-    """Ranks that something else has started. What that does not say is learnt from the ranks' host names."""
-
-    creates_processes_externally = True
-    may_bind_devices = True
-    unknown: tuple[str, ...] = ()
-
-    def locate(self, hosts: Sequence[str]) -> None:
-        ours = hosts[self.global_rank]
-        learnt = {
-            "local_rank": hosts[: self.global_rank].count(ours),
-            "local_world_size": hosts.count(ours),
-            "node_rank": list(dict.fromkeys(hosts)).index(ours),
-        }
-        for name in self.unknown:
-            setattr(self, name, learnt[name])

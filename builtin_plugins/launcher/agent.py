@@ -2,54 +2,173 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import json
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
 
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 import core
-from builtin_plugins.launcher.rank import LOGGERS, RankMain
-from builtin_plugins.launcher.rendezvous import OneMachine
+from builtin_plugins.distributed.watch import pack, unpack
+from builtin_plugins.launcher.output import Output
+from builtin_plugins.launcher.rank import LOGGERS, STACK_SIGNAL, RankMain, stack_file
+from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
+
+# How long ranks get to end by themselves before they are killed.
+_AFTER_FAILURE, _AFTER_INTERRUPT = 0.5, 2.0
 
 
 class _Agent(LocalElasticAgent):
+    """torch's own watching expects ranks to return a value, and gives the rest 30 s after a failure."""
+
+    def __init__(self, main: RankMain, meeting: OneMachine, strategy: core.Strategy) -> None:
+        self._main, self._job, self._meeting, self._timeout = main, main.job, meeting, strategy.config.timeout
+        ranks = strategy.config.device_count or 1
+        self._output = Output(main.folder, ranks * meeting.most_nodes > 1, main.job.log_dir)
+        self._ranks: dict[int, Any] = {}
+        self._done_at: float | None = None
+        self.failure: core.RankError | None = None
+        # Not `elastic_launch`: its configuration asks torch.cuda a question, after which a fork cannot use the GPU.
+        spec = WorkerSpec(
+            role="rank",
+            local_world_size=ranks,
+            entrypoint=main.main,
+            rdzv_handler=meeting,
+            max_restarts=main.job.max_restarts,
+            monitor_interval=0.001,  # the waiting is in `_monitor_workers`
+        )
+        super().__init__(spec, DefaultLogsSpecs(os.devnull), start_method="spawn" if main.stdin is None else "fork")
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        if self._job.is_stopping():
+            raise SystemExit(128 + signal.SIGTERM)
+        self.failure = self._done_at = None
+        self._main.streams.clear()
+        self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
+        handler = signal.getsignal(signal.SIGTERM)  # it passes the signal on; torch's would end the ranks
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        signal.signal(signal.SIGTERM, handler)
+        processes = {process.pid: process for process in self._pcontext._pc.processes}  # type: ignore[union-attr]
+        self._ranks = {worker.global_rank: processes[pids[worker.local_rank]] for worker in worker_group.workers}
+        return pids
+
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        # Ranks end by exiting, as scripts do. The agent expects a returned value, and would wait for it for ever.
-        gone = not multiprocessing.active_children()
-        result: RunResult = super()._monitor_workers(worker_group)
-        if gone and result.state == WorkerState.HEALTHY:
-            return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(each.global_rank for each in worker_group.workers))
-        return result
+        self._output.carry(0.02 if self._meeting.nodes == 1 else 0.1)
+        self.failure = self._find_failure()
+        if not self.failure:
+            done = self._all_done()
+            return RunResult(*([WorkerState.SUCCEEDED, dict.fromkeys(self._ranks)] if done else [WorkerState.HEALTHY]))
+        if self.failure.rank in self._ranks and (log := self._output.log_of(self.failure.rank)):
+            log.write(f"{self.failure}\n".encode(errors="backslashreplace"))
+        if self._job.is_stopping() or self._meeting.loss():
+            self._remaining_restarts = 0
+        if left := self._remaining_restarts:
+            count = f"{self._job.max_restarts - left + 1} of {self._job.max_restarts}"
+            print(f"core: {self.failure}\ncore: Starting the ranks again ({count}).", file=sys.stderr, flush=True)
+        return RunResult(WorkerState.FAILED)
+
+    def _find_failure(self) -> core.RankError | None:
+        """The first cause that any launcher knows of. If there is one, the ranks have been ended."""
+        board, loss = self._meeting.board, self._meeting.loss()
+        failed = [(rank, process.exitcode) for rank, process in self._ranks.items() if process.exitcode]
+        verdict = core.RankError(loss, 0) if loss else unpack(board, "verdict") if self._meeting.nodes > 1 else None
+        if not failed and not verdict:
+            return None
+        stacks = "" if loss else self._stacks_of_silent_ranks()
+        ours = self._job.explain(*min(failed, key=lambda each: each[1])) if failed else None
+        if ours and not verdict:
+            ours = unpack(board, "hang") or ours
+            board.compare_set("verdict", "", pack(ours))
+            verdict = unpack(board, "verdict")
+        self._shutdown()
+        self._job.explain(0, 0)  # forget what the others have reported since
+        assert verdict is not None
+        return core.RankError(f"{verdict}{stacks}", verdict.rank, verdict.exit_code)
+
+    def _stacks_of_silent_ranks(self) -> str:
+        """A rank that has made no runtime yet, or holds the GIL, cannot say where it is."""
+        silent = json.loads(self._meeting.board.get("silent")) if self._meeting.board.check(["silent"]) else []
+        text = ""
+        for rank in [rank for rank in silent if rank in self._ranks and self._ranks[rank].is_alive()][:3]:
+            os.kill(self._ranks[rank].pid, STACK_SIGNAL)
+            time.sleep(0.2)
+            if (path := Path(stack_file(self._main.folder, rank))).exists() and (stack := path.read_text()):
+                lines = stack.split("\n\n")[-1].splitlines()[1:]  # the main thread comes last, its innermost call first
+                own = [line for line in lines[:8] if os.path.dirname(core.__file__) not in line]
+                launcher = next((at for at, line in enumerate(own) if __name__.partition(".")[0] in line), None)
+                text += "\n".join([f"\nRank {rank} is at:", *reversed(own[:launcher])])
+        return text
+
+    def _all_done(self) -> bool:
+        """Launchers end together, so that all have the job's exit code, and the store outlasts every rank."""
+        if any(process.exitcode is None for process in self._ranks.values()):
+            return False
+        done = self._meeting.board.add("done", int(self._done_at is None))
+        self._done_at = self._done_at or time.monotonic()
+        return done == self._meeting.nodes or time.monotonic() - self._done_at > self._timeout
+
+    def _exit_barrier(self) -> None:
+        """`_all_done` has waited."""
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
+        deadline = time.monotonic() + (_AFTER_INTERRUPT if death_sig == signal.SIGINT else _AFTER_FAILURE)
+        try:
+            for process in multiprocessing.active_children():
+                os.kill(process.pid or 0, death_sig)
+            while multiprocessing.active_children() and time.monotonic() < deadline:
+                self._output.carry(0.01)
+        finally:
+            for process in multiprocessing.active_children():
+                process.kill()
+        super()._shutdown(signal.SIGKILL)
+        self._output.close()
+
+    def leave(self) -> None:
+        """The launcher that holds the store goes last, when the others have read how the job has ended."""
+        meeting, deadline = self._meeting, time.monotonic() + 2
+        meeting.shutdown()
+        if meeting.nodes > 1 and not meeting.loss():
+            meeting.board.add("left", 1)
+            while meeting.serves and meeting.board.add("left", 0) < meeting.nodes and time.monotonic() < deadline:
+                time.sleep(0.02)
 
 
 def launch(job: core.Job, strategy: core.Strategy) -> None:
     fork = strategy.accelerator.fork_safe and sys.platform == "linux"
-    if fork:
-        importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes as long as torch itself
     for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    # Not `elastic_launch`: its configuration asks torch.cuda a question, after which a fork cannot use the GPU.
-    spec = WorkerSpec(
-        role="rank",
-        local_world_size=strategy.config.device_count or 1,
-        entrypoint=RankMain(job, stdin=os.dup(0) if fork else None).main,
-        rdzv_handler=OneMachine(strategy.config.timeout),
-        max_restarts=0,
-        monitor_interval=0.02,
-    )
-    agent = _Agent(spec, DefaultLogsSpecs(os.devnull), start_method="fork" if fork else "spawn")
+    meeting = choose_rendezvous(job, strategy)
+    if fork:
+        importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes as long as torch itself
+    folder = tempfile.mkdtemp(prefix="core-ranks-")
     try:
-        result = agent.run()
+        agent = _Agent(RankMain(job, os.dup(0) if fork else None, folder), meeting, strategy)
+        try:
+            agent.run()
+        finally:
+            with contextlib.suppress(DistError):
+                agent.leave()
     except SignalException as ending:
         if ending.sigval == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + ending.sigval) from None
-    for rank, failure in result.failures.items():
-        raise core.RankError(f"Rank {rank} failed.", rank, failure.exitcode)
+    except (DistError, RendezvousError) as error:
+        raise core.CoreError(meeting.loss() or f"The launchers have lost touch: {error}") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    if agent.failure:
+        raise agent.failure

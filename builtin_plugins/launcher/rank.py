@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import io
 import logging
@@ -16,18 +17,26 @@ import threading
 
 import numpy
 import torch
-from attrs import frozen
+from attrs import field, frozen
 
 import core
 
 # torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
 LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
+# Makes a rank write its stack, whatever it is doing. Unhandled, this signal does nothing.
+STACK_SIGNAL = signal.SIGURG
+
+
+def stack_file(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"{rank}.stack")
 
 
 @frozen
 class RankMain:
     job: core.Job
     stdin: int | None
+    folder: str
+    streams: dict[int, list[str]] = field(factory=dict)  # filled in before each start
 
     def main(self) -> None:
         self._begin()
@@ -46,6 +55,15 @@ class RankMain:
             logging.getLogger(name).setLevel(logging.NOTSET)
         if self.stdin is not None and os.environ["LOCAL_RANK"] == "0":  # multiprocessing has closed it
             sys.stdin = open(self.stdin)  # noqa: SIM115
+        rank = int(os.environ["RANK"])
+        for path, stream, number in zip(self.streams.get(rank, ()), (sys.stdout, sys.stderr), (1, 2), strict=False):
+            os.dup2(descriptor := os.open(path, os.O_WRONLY | os.O_NOCTTY), number)
+            os.close(descriptor)
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(line_buffering=True)
+        faulthandler.register(
+            STACK_SIGNAL, os.open(stack_file(self.folder, rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        )
         gc.freeze()  # the launcher's objects: collecting would only copy their pages
 
 

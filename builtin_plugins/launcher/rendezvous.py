@@ -1,27 +1,65 @@
-"""Where the launcher's ranks meet."""
+"""Where launchers meet, and with them their ranks."""
 
 from __future__ import annotations
 
+import os
+import socket
+import time
 import uuid
+from datetime import timedelta
 
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousStoreInfo,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from builtin_plugins.distributed.arrival import LOOPBACK, serve_store
+import core
+from builtin_plugins.distributed.arrival import ROUND
+from builtin_plugins.distributed.network import LOOPBACK, is_loopback, is_this_machine, reach, serve_store, shown
+from builtin_plugins.distributed.watch import is_closed
+
+_NO_SECOND_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+# With MIN:MAX nodes, how long the least number waits for more. A machine that is silent for as long counts as lost.
+_LAST_CALL_SECONDS = 10
 
 
 class OneMachine(RendezvousHandler):
-    """A free port on loopback. torch's own handlers listen on every interface."""
+    """A free port on loopback. torch's own handlers listen on every interface.
+
+    Attributes:
+        board: The store that the launchers and the ranks of the current round share.
+        nodes: How many launchers that round has.
+    """
+
+    board: dist.Store
+    nodes = 1
+    most_nodes = 1
+    serves = True
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._run = timeout, uuid.uuid4().hex
 
+    def next_rendezvous(self) -> RendezvousInfo:
+        store = serve_store(LOOPBACK, 0, self._timeout)
+        self._begin_round(store, self._run)
+        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, store.port))
+
+    def _begin_round(self, store: dist.Store, name: str) -> None:
+        os.environ[ROUND] = name
+        self.board = dist.PrefixStore(f"core/{name}", store)
+
+    def loss(self) -> str | None:
+        """What to say if the store has gone."""
+        return None
+
     @property
     def use_agent_store(self) -> bool:
         return True
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        store = serve_store(LOOPBACK, 0, self._timeout)
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, store.port))
 
     def get_backend(self) -> str:
         return "core"
@@ -33,10 +71,110 @@ class OneMachine(RendezvousHandler):
         return False
 
     def set_closed(self) -> None:
-        """No other machine can join, so there is nobody to turn away."""
+        """The store goes with the job, so there is nobody to turn away."""
 
     def num_nodes_waiting(self) -> int:
         return 0
 
     def shutdown(self) -> bool:
         return True
+
+
+class SeveralMachines(OneMachine):
+    """torchelastic's dynamic rendezvous, over one store that the ranks use too: a job needs one open port to start."""
+
+    def __init__(
+        self, timeout: float, nodes: tuple[int, int], place: tuple[str, int], outer: core.Environment | None
+    ) -> None:
+        super().__init__(timeout)
+        (self._least, self.most_nodes), (self._host, self._port) = nodes, place
+        self._run, self._store = outer.job_id or "core" if outer else "core", self._connect(outer)
+        first = self._store.compare_set(f"{self._run}/nodes", "", ours := f"{nodes[0]}:{nodes[1]}").decode()
+        if first != ours:
+            raise core.CoreError(
+                f"The job at {shown(*place)} has --nodes {first}, and this machine {ours}. Give all the same."
+            )
+        self._inner = DynamicRendezvousHandler.from_backend(
+            self._run,
+            self._store,
+            C10dRendezvousBackend(self._store, self._run),
+            *nodes,
+            # It only sorts by this. The machine that the others depend on anyway gets rank 0.
+            local_addr=f"{outer.global_rank if outer else int(not self.serves):09}-{socket.gethostname()}",
+            timeout=RendezvousTimeout(timedelta(seconds=timeout), timedelta(seconds=_LAST_CALL_SECONDS)),
+            keep_alive_interval=2,
+            keep_alive_max_attempt=_LAST_CALL_SECONDS // 2,
+        )
+
+    def _connect(self, outer: core.Environment | None) -> dist.Store:
+        host, port, store = self._host, self._port, None
+        if is_this_machine(host) if not outer else outer.global_rank == 0 if outer.listens is None else outer.listens:
+            try:
+                store = serve_store(host, port, self._timeout)
+            except OSError as error:
+                if outer:  # else another launcher of this machine was first
+                    raise core.CoreError(
+                        f"Port {port} cannot be opened: {error}. Set MASTER_PORT to a free one."
+                    ) from None
+            self._host = host if is_loopback(host) else LOOPBACK
+        self.serves = store is not None
+        cure = (
+            "Check that core run has started there. That machine has to know the name as its own; else give it 0.0.0.0."
+        )
+        self._line = reach(self._host, port, time.monotonic() + self._timeout, "The launcher", cure)
+        self._place = shown(host, port)
+        return store or dist.TCPStore(self._line.getpeername()[0], port, timeout=timedelta(seconds=self._timeout))
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        os.environ[_NO_SECOND_STORE] = "1"
+        try:
+            info = self._inner.next_rendezvous()
+        except RendezvousTimeoutError:
+            raise core.CoreError(
+                f"After {self._timeout:g} s, fewer than {self._least} machines have come to {self._place}, or the job "
+                f"is full. Start core run on each, and check that the name leads all of them to one machine"
+                f"{'; here it leads to this one' * self.serves}."
+            ) from None
+        finally:
+            del os.environ[_NO_SECOND_STORE]
+        self.nodes = info.world_size
+        self._begin_round(self._store, info.store.compare_set("round", "", uuid.uuid4().hex).decode())
+        return RendezvousInfo(info.store, info.rank, info.world_size, RendezvousStoreInfo(self._host, self._port))
+
+    def loss(self) -> str | None:
+        gone = f"Lost the launcher at {self._place}, where the job meets: it was killed, or its machine is gone."
+        return gone if is_closed(self._line) else None
+
+    def num_nodes_waiting(self) -> int:
+        return 0 if self.loss() else self._inner.num_nodes_waiting()
+
+    def shutdown(self) -> bool:
+        self._inner._stop_heartbeats()  # its own shutdown would close the job for the other machines too
+        return True
+
+
+def choose_rendezvous(job: core.Job, strategy: core.Strategy) -> OneMachine:
+    """From the flags, or else from whatever has started one launcher on each machine."""
+    outer, timeout = strategy.environment, strategy.config.timeout
+    launchers = outer.world_size if outer.creates_processes_externally else 1
+    nodes = job.nodes or (launchers, launchers)
+    crowded = outer.local_world_size > 1 and "local_world_size" not in getattr(outer, "unknown", ())
+    if launchers > 1 and crowded and len(strategy.accelerator.select_devices(None)) > 1:
+        raise core.CoreError(
+            f"{outer.name} has started core run {outer.local_world_size} times on this machine, and each would use the "
+            "same devices. Start it once on each machine (srun --ntasks-per-node=1), or start `python SCRIPT` instead."
+        )
+    if nodes[1] == 1:
+        if job.rendezvous:
+            raise core.CoreError("--rendezvous is for several machines. Add --nodes N, or leave it out.")
+        return OneMachine(timeout)
+    if job.rendezvous:
+        return SeveralMachines(timeout, nodes, job.rendezvous, None)
+    if launchers == 1 or outer.main_address is None or outer.main_port is None:
+        raise core.CoreError(
+            "Several machines need a place to meet. Give each --rendezvous HOST:PORT, or start core run once on each "
+            "through the scheduler, as with srun --ntasks-per-node=1."
+        )
+    if not nodes[0] <= launchers <= nodes[1]:
+        raise core.CoreError(f"--nodes contradicts {outer.name}, which has started {launchers}. Leave it out.")
+    return SeveralMachines(timeout, nodes, (outer.main_address, outer.main_port), outer)

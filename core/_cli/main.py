@@ -57,6 +57,12 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, with its arguments")
     _add_settings(run)
+    job = run.add_argument_group("the job")
+    job.add_argument("--nodes", metavar="N", help="how many machines run this command, or MIN:MAX")
+    job.add_argument("--rendezvous", metavar="HOST:PORT", help="where they meet: one of them, and a free port")
+    job.add_argument("--max-restarts", metavar="N", help="how often to start all ranks again after a failure (0)")
+    job.add_argument("--grace", metavar="SECONDS", help="how long ranks may run on after SIGTERM or SIGUSR1 (120)")
+    job.add_argument("--log-dir", metavar="FOLDER", help="also append each rank's output to FOLDER/rank-N.log")
 
     check = add("check", "compare the chosen plugins with plain PyTorch, on this machine's devices")
     check.add_argument("--json", action="store_true", help="print JSON")
@@ -77,7 +83,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
-        match = nearest(unknown[0].partition("=")[0], map(flag, FLAG_SETTINGS), cutoff=0.7)
+        match = nearest(unknown[0].partition("=")[0], map(flag, [*FLAG_SETTINGS, *vars(arguments)]), cutoff=0.7)
         cure = f"Did you mean {match}?" if match else f"See `core {arguments.command or ''} --help`.".replace("  ", " ")
         raise UsageError(f"There is no option {unknown[0]}. {cure}")
     if not arguments.command and not arguments.version:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 from torch.utils.data import DataLoader
 
-from core._launch.processes import die_with_parent
+from core._launch.processes import die_with_parent, outlast_stop_signals
 from core._runtime.randomness import seed_host
 
 
@@ -27,10 +28,12 @@ def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
 class _Start:
     users: Callable[[int], None] | None
     from_main_thread: bool
+    rank_process: int = field(factory=os.getpid)
 
     def __call__(self, worker: int) -> None:
         if self.from_main_thread:  # a worker that is stuck writing to a dead rank would never notice by itself
             die_with_parent()
+        outlast_stop_signals(self.rank_process)
         if self.users:
             self.users(worker)
 

@@ -18,6 +18,7 @@ from attrs import frozen
 
 from core._config import FLAG_SETTINGS, Launch, parse_settings, resolve
 from core._errors import CoreError, RankError, UsageError, describe, warn
+from core._launch import signals
 from core._launch.jobs import job_folder, run_job
 from core._launch.processes import die_with_parent
 from core._selection import Selection
@@ -77,7 +78,10 @@ def start_ranks(
     with job_folder() as folder:
         Path(folder, "settings").write_bytes(_by_value(settings, "A setting", settings.get("plugins") or ()))
         Path(folder, "call").write_bytes(_by_value((main, args), "The function or an argument", args[:1]))
-        code = _wait(subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], env=_environ()))
+        command, received = [sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], list[int]()
+        code = _wait(subprocess.Popen(command, env=_environ()), received)
+        if received and (code or Path(folder, "error").exists()):  # the ranks did not stop in order, so it is ours
+            signal.raise_signal(received[0])
         if Path(folder, "error").exists():
             raise pickle.loads(Path(folder, "error").read_bytes())
         results = sorted(Path(folder).glob("result-*"), key=lambda path: int(path.name.partition("-")[2]))
@@ -92,9 +96,14 @@ def start_ranks(
         return [pickle.loads(path.read_bytes()) for path in results]
 
 
-def _wait(launcher: subprocess.Popen[bytes]) -> int:
+def _wait(launcher: subprocess.Popen[bytes], received: list[int]) -> int:
+    def pass_on(sign: int, frame: object) -> None:
+        received.append(sign)
+        launcher.send_signal(sign)
+
     try:
-        return launcher.wait()
+        with signals.handling(pass_on):
+            return launcher.wait()
     except BaseException:  # Ctrl-C, or a notebook's interrupt, which reaches this process alone
         launcher.send_signal(signal.SIGINT)
         try:
@@ -112,7 +121,7 @@ def serve(folder: str) -> None:
         settings = pickle.loads(Path(folder, "settings").read_bytes())
         selection = Selection(resolve(settings, os.environ), os.environ).choose(launching=True)
         flags = parse_settings({name: value for name, value in settings.items() if name in FLAG_SETTINGS})
-        run_job(selection, flags, _Task(folder), folder, tracebacks=True)
+        run_job(selection, flags, _Task(folder), folder, tracebacks=True, grace=signals.parse_grace(None, os.environ))
     except CoreError as error:
         Path(folder, "error").write_bytes(pickle.dumps(error))
     except KeyboardInterrupt:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from attrs import field, frozen
 
-from core._config import Launch
-from core._errors import RankError
-from core._launch.processes import die_with_parent
+from core._config import Launch, flag
+from core._errors import RankError, UsageError
+from core._launch import signals
+from core._launch.processes import die_with_parent, tie_forked_workers
 from core._launch.reports import Report, first_cause
 from core._selection import Selection
 from core._values import Job
@@ -39,6 +43,8 @@ class _Guarded:
     def __call__(self, rank: int) -> int:
         if os.getpid() != self.launcher:
             die_with_parent()
+        signals.reset()
+        tie_forked_workers()
         launched_rank.set(rank)
         try:
             self.task()
@@ -69,16 +75,42 @@ def job_folder() -> Iterator[str]:
 
 
 def run_job(
-    selection: Selection, flags: Mapping[str, Any], task: Callable[[], None], folder: str, *, tracebacks: bool
+    selection: Selection,
+    flags: Mapping[str, Any],
+    task: Callable[[], None],
+    folder: str,
+    *,
+    tracebacks: bool,
+    grace: float,
+    **options: Any,
 ) -> None:
-    """Run `task` in every rank of this machine. Call it in a clean process only.
+    """Run `task` in every rank of this machine. Call it in a clean process only. `options` are fields of `Job`.
 
     Raises:
         RankError: With the first cause.
     """
-    launch = selection.as_launch(flags)
+    strategy, launch = selection.strategy, selection.as_launch(flags)
+    for name in options:
+        if name not in strategy.launch_options:
+            raise UsageError(f"The launcher of {strategy.name} has no {flag(name)}. Leave it out, or use ddp or fsdp.")
     os.environ[Launch.VARIABLE] = launch.encode()
+    relay = signals.Relay(grace, (stop := Path(folder, "stop")).touch)
+    alone = launch.device_count == 1 and "nodes" not in options and selection.environment.world_size == 1
+    job = Job(
+        run=_Guarded(task, folder, tracebacks),
+        explain=partial(first_cause, folder, alone),
+        is_stopping=stop.exists,
+        **options,
+    )
     try:
-        selection.strategy.launch(Job(run=_Guarded(task, folder, tracebacks)))
-    except RankError as seen:
-        raise first_cause(folder, seen, launch.device_count) from None
+        with signals.handling(relay):
+            strategy.launch(job)
+    except RankError as error:
+        if relay.expired and relay.received:
+            raise RankError(
+                f"The ranks were still running {grace:g} s after {signal.Signals(relay.received).name}, and were "
+                "killed. Call rt.should_stop() more often, or give them longer with --grace.",
+                error.rank,
+                -relay.received,
+            ) from None
+        raise

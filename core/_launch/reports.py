@@ -19,13 +19,14 @@ from core._errors import PACKAGE_FOLDER, CoreError, RankError, UsageError
 # What a rank says when another rank has gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|remote process exited|ncclRemoteError"
+    r"|Timed out waiting \d+ms"
 )
 
 
 @frozen
 class Report:
     rank: int
-    host: str
+    host: str  # empty if the text says who has failed
     exit_code: int
     text: str
     time: float
@@ -44,6 +45,8 @@ class Report:
         else:
             text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         lost = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+        if isinstance(error, RankError) and error.rank != rank:  # the runtime has found the cause
+            return cls(error.rank, "", error.exit_code % 256 or 1, str(error), time.time(), True)
         return cls(
             rank,
             socket.gethostname(),
@@ -54,8 +57,14 @@ class Report:
             plain,
         )
 
+    def as_error(self) -> RankError:
+        text = f"Rank {self.rank} on {self.host} failed:\n{self.text}" if self.host else self.text
+        if self.is_effect and self.host:
+            text += "\nAnother rank has ended, or did not make this collective call. Every rank has to make the same."
+        return RankError(text, self.rank, self.exit_code)
+
     def write(self, folder: str) -> None:
-        draft = Path(folder, f"report-{self.rank}.draft")
+        draft = Path(folder, f"report-{os.urandom(8).hex()}.draft")
         draft.write_text(json.dumps(attrs.asdict(self)))
         os.replace(draft, draft.with_suffix(".json"))
 
@@ -64,22 +73,26 @@ def _is_ours(filename: str) -> bool:
     return filename.startswith((PACKAGE_FOLDER, "<frozen runpy>")) or filename.endswith("runpy.py")
 
 
-def first_cause(folder: str, seen: RankError, ranks: int) -> RankError:
-    """`seen` is the failure that the launcher noticed first, which may be a mere effect of another."""
-    reports = [Report(**json.loads(path.read_text())) for path in Path(folder).glob("report-*.json")]
+def first_cause(folder: str, alone: bool, rank: int, exit_code: int) -> RankError:
+    """`rank` is the one that the launcher saw fail first, which may be a mere effect of another."""
+    paths = list(Path(folder).glob("report-*.json"))
+    reports = [Report(**json.loads(path.read_text())) for path in paths]
+    for path in paths:
+        path.unlink()
     reports.sort(key=lambda report: (report.is_effect, report.time))
-    if not any(report.rank == seen.rank for report in reports):  # it was killed, or called sys.exit
-        return RankError(_ending(seen), seen.rank, seen.exit_code)
+    reported = any(each.rank == rank if each.host else each.exit_code == exit_code for each in reports)
+    if exit_code < 0 or not reported:  # it was killed, or called sys.exit
+        return RankError(ending(rank, exit_code), rank, exit_code)
     first = reports[0]
-    alone = first.is_plain and (ranks == 1 or sum(report.text == first.text for report in reports) > 1)
-    text = first.text if alone else f"Rank {first.rank} on {first.host} failed:\n{first.text}"
-    return RankError(text, first.rank, first.exit_code)
+    if first.is_plain and (alone or sum(report.text == first.text for report in reports) > 1):
+        return RankError(first.text, first.rank, first.exit_code)
+    return first.as_error()
 
 
-def _ending(seen: RankError) -> str:
-    who = f"Rank {seen.rank} on {socket.gethostname()}"
-    if seen.exit_code >= 0:
-        return f"{who} exited with code {seen.exit_code}."
+def ending(rank: int, exit_code: int) -> str:
+    who = f"Rank {rank} on {socket.gethostname()}"
+    if exit_code >= 0:
+        return f"{who} exited with code {exit_code}."
     names = {sign.value: sign.name for sign in signal.Signals}
-    hint = " If nobody sent it, the machine ran out of memory." if seen.exit_code == -signal.SIGKILL else ""
-    return f"{who} was killed by {names.get(-seen.exit_code, f'signal {-seen.exit_code}')}.{hint}"
+    hint = " If nobody sent it, the machine ran out of memory." if exit_code == -signal.SIGKILL else ""
+    return f"{who} was killed by {names.get(-exit_code, f'signal {-exit_code}')}.{hint}"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import builtins
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import TracebackType
 from typing import Any, TypeVar, overload
 
 import torch
@@ -25,13 +25,16 @@ from core._environment import Environment
 from core._errors import CoreError
 from core._routing import route
 from core._runtime import view
+from core._runtime.agreement import CheckedWire, outline
 from core._runtime.calls import Calls, Pacer
 from core._runtime.collectives import Collectives
+from core._runtime.failures import trace_failure
 from core._runtime.models import Models
 from core._runtime.precision import Precision
 from core._runtime.randomness import Randomness
 from core._runtime.samples import Samples
 from core._runtime.start import select, start
+from core._runtime.stopping import Stopping
 from core._runtime.training import Training
 from core._strategy import Strategy
 from core._values import Group, StepResult
@@ -102,7 +105,6 @@ class Runtime:
         self.node_rank: int = self.environment.node_rank
         self.world_size: int = wire.world_size
 
-        self._wire = wire
         self._randomness = Randomness(selection.config.seed, self.strategy)
         self._pacer = Pacer(self.accelerator)
         self._calls = Calls(self.strategy, Precision.named(self.precision), self._randomness, self._pacer)
@@ -124,8 +126,10 @@ class Runtime:
             ),
         )
         self._parts = Parts(wire, self._models, self._training, self._randomness, self._pacer)
+        self._stopping = Stopping(wire)
+        self._checked = wire if isinstance(wire, CheckedWire) else None
         self._closed, self._process = False, os.getpid()
-        atexit.register(self._close, clean=False)
+        atexit.register(self._close_at_exit)
 
     @property
     def is_distributed(self) -> bool:
@@ -204,6 +208,8 @@ class Runtime:
             **kwargs: For `Tensor.backward`.
         """
         self._check_open()
+        if self._checked and self._training.meeting and not self._training.meeting.is_silent:
+            self._checked.agree("backward()" if count is None else "backward(count=)")
         if self._randomness.shared:
             self._randomness.part()
         self._training.backward(loss, count, kwargs)
@@ -228,6 +234,8 @@ class Runtime:
     ) -> StepResult:
         """Step once, with gradients that have met. The optimizer sees a closure's loss as the mean over all ranks."""
         self._check_open()
+        if self._checked:
+            self._checked.agree("optimizer_step()")
         return self._training.step(optimizer, closure, kwargs)
 
     def mark_step(self) -> None:
@@ -245,7 +253,7 @@ class Runtime:
             sync_grads: Let gradients flow back: an input gets the sum of all ranks' gradients for its part.
             cat_dim: Concatenate along this dimension instead. The lengths there may differ.
         """
-        self._check_open()
+        self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
         result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
         return result if sync_grads else self._ran(result)
 
@@ -254,28 +262,28 @@ class Runtime:
 
         Dtypes promote as in `torch.sum`, the mean of integers is a float, and Python numbers stay Python numbers.
         """
-        self._check_open()
+        self._begin("all_reduce", group, tree, op=op)
         return self._ran(self._collectives.all_reduce(tree, op, group))
 
     def all_reduce_(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """`all_reduce` into the tensors themselves, which keep their dtypes."""
-        self._check_open()
+        self._begin("all_reduce", group, tree, op=op)
         return self._ran(self._collectives.all_reduce(tree, op, group, in_place=True))
 
     def broadcast(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
         """A copy of global rank `src`'s value: tensors, or anything picklable. The other ranks may pass `None`."""
-        self._check_open()
+        self._begin("broadcast", group, src=src)
         return self._ran(self._collectives.broadcast(value, src, group))
 
     def broadcast_(self, value: T, src: int = 0, group: Group | None = None) -> T:
         """Fill a tensor, or a tree of them, with global rank `src`'s values."""
-        self._check_open()
+        self._begin("broadcast_", group, value, src=src)
         self._collectives.broadcast_(value, src, group)
         return self._ran(value)
 
     def all_to_all(self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None) -> Tensor:
         """Split evenly along `split_dim`, send part i to rank i, and join what arrives along `cat_dim`. Detached."""
-        self._check_open()
+        self._begin("all_to_all", group, tensor, split_dim=split_dim, cat_dim=cat_dim)
         return self._ran(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
 
     def gather_samples(self, tree: Any) -> Any:
@@ -289,13 +297,13 @@ class Runtime:
 
     def barrier(self) -> None:
         """Wait for all ranks."""
-        self._check_open()
+        self._begin("barrier")
         if self.is_distributed:
             self.strategy.barrier()
 
     def new_group(self, ranks: Iterable[int]) -> Group:
         """A group of these global ranks, for the collectives. Every rank has to call it, members or not."""
-        self._check_open()
+        self._begin("new_group", ranks=(ranks := list(ranks) if isinstance(ranks, Iterable) else ranks))
         return self._collectives.new_group(ranks)
 
     @contextmanager
@@ -319,7 +327,7 @@ class Runtime:
         Raises:
             CoreError: On every rank, if any of them failed.
         """
-        self._check_open()
+        self._begin("save")
         save(self._parts, path, state)
 
     def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
@@ -334,8 +342,16 @@ class Runtime:
         Raises:
             CoreError: On every rank, before anything has changed, if the checkpoint is damaged or does not fit.
         """
-        self._check_open()
+        self._begin("load")
         load(self._parts, path, state)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1. It is a collective, and turns true on all ranks at one call.
+
+        From the first call on, these signals no longer end the process: save and return when this is true.
+        """
+        self._begin("should_stop")
+        return self._stopping.should_stop()
 
     def print(self, *values: Any, **kwargs: Any) -> None:
         """`print`, on rank 0 only."""
@@ -350,13 +366,35 @@ class Runtime:
         if self._closed or self._process != os.getpid():  # a forked child must not close its parent's connections
             return
         self._closed = True
-        atexit.unregister(self._close)
+        atexit.unregister(self._close_at_exit)
         try:
+            self._stopping.close()
             self._training.close()
             self._models.close(move_back=clean)
             self._calls.close()
         finally:
             self.strategy.teardown()
+
+    def _fail(self, error: BaseException | None) -> CoreError | None:
+        """Close after an exception. Returns its first cause, if that lies with another rank."""
+        try:
+            return trace_failure(self.strategy, error) if not self._closed and self._process == os.getpid() else None
+        finally:
+            self._close(clean=False)
+
+    def _close_at_exit(self) -> None:
+        if cause := self._fail(getattr(sys, "last_value", None)):
+            builtins.print(cause, file=sys.stderr)
+
+    def _begin(
+        self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
+    ) -> None:
+        self._check_open()
+        if self._checked:
+            words = [outline(tree, free_dim)] * (tree is not None) + [
+                f"{key}={each!r}" for key, each in options.items()
+            ]
+            self._checked.agree(f"{call}({', '.join(words)})", group)
 
     def _ran(self, result: T) -> T:
         """Run a lazy device's collective now. Left pending, it would run only on the ranks that read its result."""
@@ -372,8 +410,11 @@ class Runtime:
         self._check_open()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        self._close(clean=kind is None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        elif cause := self._fail(error):
+            raise cause from None
 
     def __repr__(self) -> str:
         return (

@@ -8,6 +8,7 @@ from typing import Any
 
 from core._config import Launch, resolve
 from core._errors import CoreError, warn
+from core._runtime.agreement import CheckedWire
 from core._runtime.objects import gather_objects
 from core._runtime.wire import Wire
 from core._selection import Selection
@@ -33,11 +34,13 @@ def start(selection: Selection, notices: list[str]) -> Wire:
         selection.accelerator.check_precision(config.precision, strategy.device)
         wire = Wire(strategy)
         choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}
-        _compare(gather_objects(wire, choices | {"precision": config.precision, "seed": config.seed}))
+        _compare(
+            gather_objects(wire, choices | {"precision": config.precision, "seed": config.seed, "debug": config.debug})
+        )
     except BaseException:
         strategy.teardown()
         raise
-    return wire
+    return CheckedWire(wire) if config.debug and wire.world_size > 1 else wire
 
 
 def _compare(choices: list[dict[str, Any]]) -> None:

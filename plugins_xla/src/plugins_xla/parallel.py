@@ -44,7 +44,7 @@ class XlaParallel(XlaStrategy):
                 xla.launch(_replica, args=(job, folder))
             except BrokenProcessPool:
                 for rank, code in (map(int, name.split()) for name in os.listdir(folder)):
-                    raise core.RankError(f"Rank {rank} failed.", rank, code) from None
+                    raise job.explain(rank, code) from None
                 raise core.CoreError(
                     "A process of XLA's replicas was killed or crashed. See its output above."
                 ) from None

@@ -1,0 +1,99 @@
+"""Say where ranks are, and whether that amounts to a hang."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+
+from attrs import frozen
+
+import core
+
+_FRAMES = 8
+
+
+@frozen
+class Answer:
+    """A rank's reply to a roll call.
+
+    Attributes:
+        calls: How many collectives it has begun, by group.
+        still: The seconds since that last changed.
+        inside: It is blocked in one.
+        stack: The user's part of its stack.
+        ended: It has closed its runtime.
+    """
+
+    calls: Mapping[str, int]
+    still: float
+    inside: bool
+    stack: str
+    ended: bool = False
+
+
+def where_is(thread: int) -> tuple[bool, str]:
+    """Whether a thread is in a collective, and its stack without the libraries that lead there."""
+    frames = traceback.extract_stack(frame) if (frame := sys._current_frames().get(thread)) else []
+    folders = [*core.__path__, *sys.modules["builtin_plugins"].__path__, *sys.modules["torch"].__path__]
+    libraries = (*(folder + os.sep for folder in folders), "<frozen")
+    launcher = [at for at, each in enumerate(frames) if each.filename.endswith(os.path.join("_launch", "jobs.py"))]
+    theirs = [each for each in frames[max(launcher, default=0) :] if not each.filename.startswith(libraries)]
+    theirs = [each for each in theirs if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")]
+    inside = bool(frames) and frames[-1].filename.endswith("distributed_c10d.py")
+    return inside, "".join(traceback.format_list(theirs[-_FRAMES:])).rstrip()
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(words[:16])}{', ...' * (len(words) > 16)}"
+
+
+def _with_hosts(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    names = list(dict.fromkeys(hosts[rank] for rank in ranks))
+    return f"{name_ranks(ranks)} on {', '.join(names[:4])}{', ...' * (len(names) > 4)}"
+
+
+def describe_hang(answers: Sequence[Answer | None], hosts: Sequence[str], timeout: float) -> tuple[str, int] | None:
+    """The report and the first rank to blame, if a rank has waited for longer than `timeout`. `None` is silence."""
+    heard = {rank: answer for rank, answer in enumerate(answers) if answer}
+    counts: dict[str, set[int]] = {}
+    for group, count in (each for answer in heard.values() for each in answer.calls.items()):
+        counts.setdefault(group, set()).add(count)
+
+    def differs(answer: Answer, extreme: Callable[[set[int]], int]) -> bool:
+        return any(count != extreme(counts[group]) for group, count in answer.calls.items())
+
+    waiting = {rank for rank, each in heard.items() if not each.ended and (each.inside or differs(each, min))}
+    if not any(heard[rank].still > timeout for rank in waiting):
+        return None
+    others = [rank for rank in range(len(answers)) if rank not in waiting]
+    missing = [rank for rank in others if rank not in heard or differs(heard[rank], max)] or others
+    alike: dict[tuple[bool, str], list[int]] = {}
+    for rank in (*sorted(waiting), *missing):
+        place = "  It does not answer: it is stopped or lost, or is in a call that holds the GIL."
+        if rank in heard:
+            place = "  It has closed its Runtime." if heard[rank].ended else heard[rank].stack
+        alike.setdefault((rank not in waiting, place), []).append(rank)
+    lines = [f"The job hangs: a collective has not finished in {timeout:g} s."]
+    for absent in (False, True):
+        places = [(place, ranks) for (kind, place), ranks in alike.items() if kind == absent]
+        for place, ranks in places[:5]:
+            lines += [f"{'Missing' if absent else 'Waiting'}: {_with_hosts(ranks, hosts)}", place]
+    cure = "Every rank has to make the same collective calls in the same order"
+    lines.append(f"{cure}. If a missing rank is only slow, raise the timeout." if missing else f"{cure}. Try --debug.")
+    return "\n".join(lines), (missing or [0])[0]
+
+
+def describe_loss(answers: Sequence[Answer | None], hosts: Sequence[str]) -> tuple[str, int] | None:
+    """Why a connection was lost, when no rank has reported a failure."""
+    if silent := [rank for rank, answer in enumerate(answers) if not answer]:
+        return f"Lost {_with_hosts(silent, hosts)} without a word: killed, stopped, or its machine is gone.", silent[0]
+    if ended := [rank for rank, answer in enumerate(answers) if answer and answer.ended]:
+        text = f"The Runtime of {_with_hosts(ended, hosts)} has closed, and other ranks still make collective calls."
+        return f"{text} Every rank has to make the same.", ended[0]
+    return None

@@ -1,0 +1,65 @@
+"""The `slurm` environment: the tasks of one `srun`. Only the step's variables show that; the job's are inherited."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+import core
+from builtin_plugins.environments.hostlist import expand_counts, expand_hosts
+from builtin_plugins.environments.launched import Scheduled, inner_launcher, this_host
+from builtin_plugins.environments.variables import Variables
+
+_RANK, _SIZE, _STEP = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"
+_HOSTS, _COUNTS = "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"
+_NO_REAL_STEP = 0xFFFFFFF0  # from here on: the batch script, and salloc's own shell
+
+
+class Slurm(Scheduled):
+    def __init__(self, variables: Variables) -> None:
+        variables.require(
+            _RANK, _SIZE, _STEP, _HOSTS, _COUNTS, "SLURM_JOB_ID", "SLURM_LOCALID", "SLURM_NODEID", because=_SIZE
+        )
+        self.read_ranks(variables, _RANK, _SIZE)
+        hosts = list(dict.fromkeys(expand_hosts(_HOSTS, variables.text(_HOSTS) or "")))
+        counts = expand_counts(_COUNTS, variables.text(_COUNTS) or "")
+        if sum(counts) != self.world_size or len(counts) != len(hosts):
+            raise core.CoreError(
+                f"{_COUNTS}={variables.text(_COUNTS)} contradicts {_SIZE}={self.world_size} or "
+                f"{_HOSTS}={variables.text(_HOSTS)}. Leave them as Slurm sets them."
+            )
+        self.node_rank = variables.number("SLURM_NODEID", most=len(counts) - 1)
+        self.local_world_size = counts[self.node_rank]
+        self.local_rank = variables.number("SLURM_LOCALID", most=self.local_world_size - 1)
+        job, step = variables.number("SLURM_JOB_ID"), variables.number(_STEP)
+        # Jobs and steps that run at one time have near numbers, and so get different ports.
+        self.meet_at(variables, hosts, this_host(variables), f"{job}.{step}", job * 101 + step)
+
+
+def _is_shell(variables: Variables) -> bool:
+    """This process was typed into the shell of `salloc` or `srun --pty`, whose other tasks nobody types into."""
+    if (step := variables.text(_STEP) or "").isdecimal() and _NO_REAL_STEP <= float(step) < 2**32:
+        return True
+    if not variables.text("SLURM_PTY_PORT") or variables.text("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:  # the tasks of an srun inside that shell inherit the variable, but have no terminal
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+@core.hookimpl
+def detect_environment(environ: Mapping[str, str]) -> core.Offer | core.Decline:
+    variables = Variables(environ)
+    if variables.text(_SIZE) and not _is_shell(variables):
+        if inner := inner_launcher(variables, _RANK, _SIZE):
+            return core.Decline("slurm", inner)
+        return core.Offer("slurm", 50, lambda: Slurm(variables), f"srun started {variables.text(_SIZE)} task(s)")
+    if not variables.text("SLURM_JOB_ID"):
+        return core.Decline("slurm", f"{_SIZE} is not set")
+    nodes, reason = variables.text("SLURM_JOB_NUM_NODES") or "1", "srun has not started this process"
+    if nodes == "1" or variables.first("RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        return core.Decline("slurm", reason)
+    cure = "Start it with `srun --ntasks-per-node=1 core run SCRIPT`"
+    return core.Decline("slurm", f"{reason}, so it uses one of the job's {nodes} nodes. {cure}", warn=True)

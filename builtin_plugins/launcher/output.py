@@ -1,0 +1,151 @@
+"""Carry the ranks' output to the launcher's own, in whole lines that are marked by rank, and to their logs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import struct
+import termios
+import time
+import tty
+from collections.abc import Iterable
+from typing import IO
+
+from attrs import define, field
+
+import core
+
+_LONGEST_LINE = 2**20
+_PROMPT_SECONDS = 0.2
+
+
+@define(eq=False)
+class _Source:
+    """One stream of one rank."""
+
+    descriptors: tuple[int, ...]  # the first is read
+    target: int
+    mark: bytes
+    is_live: bool  # its unfinished lines are shown too: a progress bar, or a prompt
+    log: IO[bytes] | None
+    held: bytes = b""
+    since: float = field(factory=time.monotonic)
+
+
+class Output:
+    def __init__(self, folder: str, marked: bool, log_dir: str | None) -> None:
+        self._folder, self._marked, self._log_dir = folder, marked, log_dir
+        self._sources: dict[int, _Source] = {}
+        self._logs = contextlib.ExitStack()
+        self._unfinished: _Source | None = None  # whose line the cursor is in
+        self._poller = select.poll()
+        if log_dir:
+            try:
+                os.makedirs(log_dir, exist_ok=True)
+            except OSError as error:
+                raise core.CoreError(f"--log-dir {log_dir} cannot be made: {error.strerror}. Choose another.") from None
+
+    def log_of(self, rank: int) -> IO[bytes] | None:
+        path = os.path.join(self._log_dir, f"rank-{rank}.log") if self._log_dir else None
+        return self._logs.enter_context(open(path, "ab", buffering=0)) if path else None
+
+    def open(self, ranks: Iterable[int]) -> dict[int, list[str]]:
+        """For each rank, the paths to write its two streams to."""
+        self.close()
+        paths: dict[int, list[str]] = {}
+        for position, rank in enumerate(ranks if self._marked or self._log_dir else ()):
+            log, mark = self.log_of(rank), f"[rank {rank}] ".encode() * self._marked
+            for target in (1, 2):
+                on_terminal = position == 0 and os.isatty(target)
+                path, descriptors = _terminal(target, len(mark)) if on_terminal else self._pipe(f"{rank}.{target}")
+                paths.setdefault(rank, []).append(path)
+                self._sources[descriptors[0]] = _Source(descriptors, target, mark, position == 0, log)
+                self._poller.register(descriptors[0], select.POLLIN)
+        return paths
+
+    def _pipe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Named, because a spawned rank inherits no descriptors."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(self._folder, name))
+        os.mkfifo(path := os.path.join(self._folder, name))
+        return path, (os.open(path, os.O_RDWR),)
+
+    def carry(self, seconds: float) -> None:
+        """Pass on what comes within this time. It runs in the launcher's own thread, which may have to fork again."""
+        deadline = time.monotonic() + seconds
+        while True:
+            for descriptor, _ in self._poller.poll(max(0, deadline - time.monotonic()) * 1000):
+                self._take(self._sources[descriptor], os.read(descriptor, 2**16))
+            if time.monotonic() >= deadline:
+                break
+        for source in self._sources.values():
+            if (
+                source.is_live
+                and source.held
+                and os.isatty(source.target)
+                and deadline - source.since > _PROMPT_SECONDS
+            ):
+                self._show(source, len(source.held))
+
+    def _take(self, source: _Source, data: bytes) -> None:
+        if source.log:
+            with contextlib.suppress(OSError):  # a full disk must not end the job
+                source.log.write(data)
+        source.held, source.since = source.held + data, time.monotonic()
+        end = source.held.rfind(b"\n") + 1
+        redraws = source.is_live and (b"\r" in source.held[end:] or self._unfinished is source)
+        self._show(source, len(source.held) if redraws or len(source.held) - end > _LONGEST_LINE else end)
+
+    def _show(self, source: _Source, length: int) -> None:
+        data, source.held = source.held[:length], source.held[length:]
+        if not data:
+            return
+        if not source.is_live and b"\r" in data:  # only the last state of its progress bar
+            data = b"\n".join(line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n"))
+        continues = self._unfinished is source
+        if not continues:
+            self.finish_line()
+        parts = data.replace(b"\r\n", b"\n").splitlines(keepends=True)
+        marked = [
+            each if each == b"\r" or (continues and not at) else source.mark + each for at, each in enumerate(parts)
+        ]
+        _write(source.target, b"".join(marked) + source.mark * data.endswith(b"\r"))
+        self._unfinished = None if data.endswith(b"\n") else source
+
+    def finish_line(self) -> None:
+        if self._unfinished:
+            _write(self._unfinished.target, b"\n")
+            self._unfinished = None
+
+    def close(self) -> None:
+        deadline = time.monotonic() + 1  # a process that a rank has left behind may never stop writing
+        while self._poller.poll(0) and time.monotonic() < deadline:
+            self.carry(0)
+        while self._sources:
+            _, source = self._sources.popitem()
+            self._show(source, len(source.held))
+            self._poller.unregister(source.descriptors[0])
+            for descriptor in source.descriptors:
+                os.close(descriptor)
+        if self._marked:
+            self.finish_line()
+        self._logs.close()
+
+
+def _terminal(like: int, indent: int) -> tuple[str, tuple[int, ...]]:
+    """So that a progress bar knows its width, and a program its colours."""
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    size = os.get_terminal_size(like)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size.lines, max(size.columns - indent, 0), 0, 0))
+    return os.ttyname(theirs), (ours, theirs)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])

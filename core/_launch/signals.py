@@ -1,0 +1,76 @@
+"""The launcher's side of pre-emption: pass a signal on to the ranks, and end them when their time is up."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from core._errors import UsageError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+GRACE = 120.0
+
+
+def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
+    text = flag if flag is not None else environ.get("CORE_GRACE", "").strip() or str(GRACE)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e9:
+        written = f"CORE_GRACE={text!r}" if flag is None else f"--grace {text}"
+        raise UsageError(f"{written} is not valid. Give the seconds that the ranks get to save, such as 300.")
+    return seconds
+
+
+@contextlib.contextmanager
+def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle the signals that ask a job to stop, where Python lets this thread do that."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {sign: signal.signal(sign, handler) for sign in STOP_SIGNALS if in_main}
+    try:
+        yield
+    finally:
+        for sign, earlier in before.items():
+            signal.signal(sign, signal.SIG_DFL if earlier is None else earlier)
+
+
+def reset() -> None:
+    for sign in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        signal.signal(sign, signal.SIG_DFL)
+
+
+class Relay:
+    def __init__(self, grace: float, on_stop: Callable[[], None]) -> None:
+        self._grace, self._on_stop = grace, on_stop
+        self.received: int | None = None
+        self.expired = False
+
+    def __call__(self, sign: int, frame: Any) -> None:
+        if not _send(sign) and self.received is None:  # no rank is running
+            raise SystemExit(128 + sign)
+        if self.received is None:
+            self.received = sign
+            self._on_stop()
+            timer = threading.Timer(self._grace, self._expire)
+            timer.daemon = True
+            timer.start()
+
+    def _expire(self) -> None:
+        self.expired = True
+        _send(signal.SIGKILL)
+
+
+def _send(sign: int) -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    children = multiprocessing.active_children() if multiprocessing else []
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid, sign)
+    return bool(children)
