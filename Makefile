@@ -2,9 +2,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-cpu test-xla test-cuda test-cluster lint clean
+.PHONY: demo test test-cpu test-xla test-cuda test-cluster lint docs bench clean
 
 demo: .venv/.ready
 	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
@@ -32,24 +33,41 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	PYTHONPATH=plugins_xla/src $(BIN)/lint-imports --no-cache
 
+docs: .venv/.ready
+	$(BIN)/mkdocs build --strict
+
+# Prints the tables of docs/performance.md, and draws its plot into build/.
+bench: export BENCH_RESULTS := build/bench.jsonl
+bench: .venv-bench/.ready .venv-xla/.ready
+	mkdir -p build && rm -f $(BENCH_RESULTS)
+	.venv-bench/bin/python benchmarks/commands.py
+	.venv-bench/bin/python benchmarks/steps.py
+	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/steps.py
+	.venv-bench/bin/python benchmarks/scale.py
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
+	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS) build/performance.png
+
 clean:
 	rm -rf .venv .venv-* build dist site
 
-# $(call environment,what pip installs besides core and the tools)
+# $(call environment,what pip installs besides core)
 define environment
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(1) -r requirements-dev.txt -e .
+	$(@D)/bin/pip install --quiet $(1) -e .
 	touch $@
 endef
-PROJECTS := pyproject.toml requirements-dev.txt $(wildcard plugins_*/pyproject.toml)
+PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/pyproject.toml)
 
 .venv/.ready: $(PROJECTS)
-	$(call environment,'$(TORCH)' -e plugins_cuda)
+	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt)
 
 # torch_xla needs the torch of its own version. The oldest pluggy that we support is tested here too.
 .venv-xla/.ready: $(PROJECTS)
-	$(call environment,torch==2.9.0 'pluggy==1.6.*' -e plugins_xla)
+	$(call environment,torch==2.9.0 'pluggy==1.6.*' -e plugins_xla -r requirements-test.txt)
+
+.venv-bench/.ready: $(PROJECTS) benchmarks/requirements.txt
+	$(call environment,'$(TORCH)' -r benchmarks/requirements.txt)
 
 .venv-cuda/.ready: $(PROJECTS)
 	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
-	$(call environment,-e plugins_cuda)
+	$(call environment,-e plugins_cuda -r requirements-test.txt)

@@ -1,6 +1,7 @@
 """What the tests share: real commands, real ranks, and plain PyTorch to compare with."""
 
 import functools
+import itertools
 import os
 import socket
 import subprocess
@@ -203,3 +204,28 @@ def by_hand(script, *variables, **keywords):
     meet = {"WORLD_SIZE": len(variables), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "CORE_TIMEOUT": 60}
     ranks = [start("python", script, env={"RANK": at, **meet, **own}, **keywords) for at, own in enumerate(variables)]
     return [finish(rank, code=None) for rank in ranks]
+
+
+def stint(rt, path, steps):
+    """Resume if there is a checkpoint, make some counted steps on batches of 8, and save."""
+    model, devices = mlp(dtype=torch.float32), rt.world_size * rt.strategy.devices_per_rank
+    data = DataLoader(regression(64, dtype=torch.float32), 8 // devices)
+    state = dict(zip(("model", "optimizer", "loader"), rt.prepare(model, adamw(model.parameters()), data), strict=True))
+    if rt.strategy.ranks_share_process:  # they would draw their first weights from one generator at once
+        assert path.exists()
+    if path.exists():
+        rt.load(path, state)
+    for x, y in itertools.islice(state["loader"], steps):
+        rt.backward(plain_loss(state["model"], x, y), count=len(x))
+        rt.clip_grad_norm(state["model"], 0.5)
+        rt.optimizer_step(state["optimizer"])
+        state["optimizer"].zero_grad()
+    rt.save(path, state)
+    return whole(state["model"].state_dict())
+
+
+def assert_moves(folder, *stations):
+    """One step with each of the settings, handed on through a checkpoint, ends as those steps on the CPU."""
+    for settings in stations:
+        weights = core.launch(stint, folder / "moved", 1, **settings)[0]
+    assert_same(weights, core.launch(stint, folder / "whole", len(stations), accelerator="cpu")[0], atol=1e-4)

@@ -2,10 +2,11 @@
 
 import json
 import re
+import time
 
 import pytest
 import torch
-from support import DIGITS, assert_same, finish, free_port, mlp, plain_loss, regression, run, start
+from support import DIGITS, assert_moves, assert_same, finish, free_port, mlp, plain_loss, regression, run, start
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -135,3 +136,25 @@ with core.Runtime() as rt:
 """
     ranks = [start("python", "-c", source, env=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(2)]
     assert [finish(rank).stdout for rank in ranks] == ["cuda:0 2\n"] * 2
+
+
+def test_a_checkpoint_moves_between_the_cpu_and_the_gpu(tmp_path):
+    two = {"accelerator": "cpu", "devices": 2}
+    assert_moves(tmp_path, two | {"strategy": "fsdp"}, {"devices": 1}, {"strategy": "fsdp", "devices": 1}, two)
+
+
+def test_a_hang_on_the_gpu_is_reported():
+    def work(rt):
+        time.sleep(99) if rt.global_rank else rt.barrier()
+
+    with pytest.raises(core.RankError, match=r"(?s)Waiting: rank 0.*Missing: rank 1"):
+        core.launch(work, plugins=[OneCardTwice(distributed_backend="gloo")], timeout=8)
+
+
+def test_nccl_keeps_the_count_that_hangs_are_found_by():
+    def work(rt):
+        before = rt.strategy._world._count_calls()["all"]
+        rt.strategy.all_reduce(torch.ones(1, device=rt.device), "sum", None)
+        return rt.strategy._world._count_calls()["all"] - before
+
+    assert set(core.launch(work, strategy="ddp")) == {1}

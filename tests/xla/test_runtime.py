@@ -1,11 +1,14 @@
 """Real torch_xla on its CPU runtime, against plain PyTorch."""
 
+import os
 import re
+import signal
+import time
 from copy import deepcopy
 
 import pytest
 import torch
-from support import DIGITS, assert_same, run, told, write
+from support import DIGITS, assert_moves, assert_same, run, told, write
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset, random_split
@@ -200,3 +203,30 @@ def test_a_replicas_failure_ends_the_job_with_its_cause(tmp_path, fault, message
     error = run("core", "run", "--strategy", "xla_parallel", "--devices", "2", script, code=1).stderr
     assert "Rank 1 on" in error
     assert message in error
+
+
+def test_a_checkpoint_moves_between_the_cpu_and_xla(tmp_path):
+    sharded = SPMD | {"options": {"xla_spmd": {"shard_parameters": True}}}
+    assert_moves(
+        tmp_path, {"accelerator": "cpu", "strategy": "fsdp", "devices": 2}, sharded, REPLICAS, {"accelerator": "cpu"}
+    )
+
+
+def preempted(rt):
+    answers = []
+    for step in range(3):
+        answers.append(rt.should_stop())
+        rt.barrier()
+        if step == 1 and rt.is_global_zero:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.2)
+    return answers
+
+
+def test_replicas_that_are_threads_hear_of_a_signal():
+    assert core.launch(preempted, **REPLICAS) == [[False, False, True]] * 2
+
+
+def test_a_lone_save_is_reported(tmp_path):
+    with pytest.raises(core.RankError, match=r"rank\(s\) \[1\] have not joined.*`save` included"):
+        core.launch(lambda rt: rt.save(tmp_path, {}) if rt.is_global_zero else time.sleep(30), timeout=5, **REPLICAS)

@@ -1,0 +1,31 @@
+"""Time contenders in turns, so that a change in the machine's speed falls on all of them alike."""
+
+import json
+import os
+import random
+import time
+from collections.abc import Callable, Mapping
+
+
+def in_turns(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, before: Callable[[], object] = tuple
+) -> dict[str, list[float]]:
+    """Seconds for one call, in each round. A first round warms up, and is left out."""
+    order, generator = list(contenders), random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in order}
+    for _ in range(rounds + 1):
+        generator.shuffle(order)
+        for name in order:
+            run = contenders[name]
+            before()
+            started = time.perf_counter()
+            for _ in range(calls):
+                run()
+            times[name].append((time.perf_counter() - started) / calls)
+    return {name: values[1:] for name, values in times.items()}
+
+
+def record(case: str, samples: Mapping[str, list[float]], unit: str = "s") -> None:
+    if os.environ.get("RANK", "0") == "0":
+        with open(os.environ["BENCH_RESULTS"], "a") as file:
+            print(json.dumps({"case": case, "unit": unit, "samples": samples}), file=file)

@@ -1,0 +1,78 @@
+"""Turn the samples into the tables and the plot of docs/performance.md: `report.py RESULTS PLOT`."""
+
+import json
+import statistics
+import sys
+
+from matplotlib.figure import Figure
+
+PEERS = ("Fabric", "Accelerate", "Ignite")
+# The title, what core is set against (`peer` is the fastest one), and the highest ratio that we accept.
+CASES = {
+    "import": ("`import`", "peer", 1 / 20),
+    "diagnostics": ("`core list-plugins`, `accelerate env`", "peer", 1 / 10),
+    "launch": ("Launch to first step, 4 ranks", "plain", 0.5),
+    "step": ("Step, one device", "plain", 1.03),
+    "ddp step": ("Step, `ddp` on 2 ranks", "plain", 1.0),
+    "all_reduce": ("`all_reduce` of 100 scalars", "peer", 1 / 20),
+    "all_gather 4 B": ("`all_gather` of 4 bytes", "plain", 1.05),
+    "all_gather 64 MB": ("`all_gather` of 64 MB", "plain", 1.05),
+    "loader": ("An epoch of a loader", "plain", 1.05),
+    "xla step": ("Step on XLA's CPU runtime", "plain", 1.05),
+}
+SCALES = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(2**20, "MB")]}
+
+
+def shown(samples: list[float], unit: str) -> str:
+    """The median, and half the distance between the quartiles."""
+    middle = statistics.median(samples)
+    scale, name = next((each for each in SCALES[unit] if middle >= each[0]), SCALES[unit][-1])
+    if unit == "B":
+        return f"{middle / scale:.0f} {name}"
+    low, _, high = statistics.quantiles(samples, method="inclusive")
+    return f"{middle / scale:.3g} {name} ±{(high - low) / 2 / middle:.0%}"
+
+
+def ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
+def table(results: dict) -> None:
+    names = ("plain", "core", *PEERS)
+    print("| Case | PyTorch | core | " + " | ".join(PEERS) + " | Ratio | Target |\n" + "|---" * 8 + "|")
+    for case, (title, against, target) in CASES.items():
+        if case in results:
+            samples = results[case]["samples"]
+            if against == "peer":
+                against = min((each for each in PEERS if each in samples), key=lambda n: statistics.median(samples[n]))
+            found = ratio(samples["core"], samples[against])
+            cells = [shown(samples[name], "s") if name in samples else "" for name in names]
+            of, verdict = "PyTorch" if against == "plain" else against, ", missed" * (found > target)
+            print(f"| {title} | {' | '.join(cells)} | {found:.3f} of {of} | {target:g}{verdict} |")
+    print()
+    for case, result in results.items():
+        if case not in CASES:
+            print(f"{case}:", "; ".join(f"{n}: {shown(each, result['unit'])}" for n, each in result["samples"].items()))
+
+
+def plot(results: dict, path: str) -> None:
+    cases = [case for case in CASES if case in results and {"plain", *PEERS} <= set(results[case]["samples"])]
+    axes = (figure := Figure((8, 4.5), layout="constrained")).subplots()
+    for place, (name, marker) in enumerate(zip(("core", *PEERS), "os^D", strict=True)):
+        ratios = [ratio(results[case]["samples"][name], results[case]["samples"]["plain"]) for case in cases]
+        axes.plot(ratios, [row + (place - 1.5) / 7 for row in range(len(cases))], marker, label=name)
+    axes.axvline(1, color="grey", linewidth=1, zorder=0)
+    axes.set_yticks(range(len(cases)), [CASES[case][0].replace("`", "") for case in cases])
+    axes.set(xscale="log", xlabel="Time as a multiple of plain PyTorch's (less is better)")
+    axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 10, 40], map(str, ticks))
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1]) as file:
+        results = {each["case"]: each for each in map(json.loads, file)}
+    table(results)
+    plot(results, sys.argv[2])

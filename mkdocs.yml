@@ -1,0 +1,41 @@
+site_name: core
+theme: readthedocs
+nav:
+  - index.md
+  - Training:
+      - training.md
+      - data.md
+      - collectives.md
+      - sharding.md
+      - checkpoints.md
+      - migrating.md
+  - Running:
+      - launching.md
+      - clusters.md
+      - accelerators.md
+      - choosing.md
+      - checking.md
+      - troubleshooting.md
+  - Plugins:
+      - writing-a-plugin.md
+      - plugin-reference.md
+  - Reference:
+      - api.md
+      - support.md
+      - performance.md
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
