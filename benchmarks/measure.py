@@ -1,8 +1,10 @@
 """Time contenders in turns, so that a change in the machine's speed falls on all of them alike."""
 
+import itertools
 import json
 import os
 import random
+import statistics
 import time
 from collections.abc import Callable, Mapping
 
@@ -10,7 +12,7 @@ from collections.abc import Callable, Mapping
 def in_turns(
     contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, before: Callable[[], object] = tuple
 ) -> dict[str, list[float]]:
-    """Seconds for one call, in each round. A first round warms up, and is left out."""
+    """The median seconds of a call, in each round. A first round warms up, and is left out."""
     order, generator = list(contenders), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in order}
     for _ in range(rounds + 1):
@@ -18,10 +20,11 @@ def in_turns(
         for name in order:
             run = contenders[name]
             before()
-            started = time.perf_counter()
+            moments = [time.perf_counter()]
             for _ in range(calls):
                 run()
-            times[name].append((time.perf_counter() - started) / calls)
+                moments.append(time.perf_counter())
+            times[name].append(statistics.median(end - start for start, end in itertools.pairwise(moments)))
     return {name: values[1:] for name, values in times.items()}
 
 

@@ -46,7 +46,7 @@ def steps() -> None:
         "Accelerate": loop(*accelerator.prepare(*new()), accelerator.backward),
         "Ignite": loop(idist.auto_model(ignited), idist.auto_optim(ignited_optimizer)),
     }
-    record("step" if ranks == 1 else "ddp step", in_turns(contenders, rounds=150, calls=20, before=rt.barrier))
+    record("step" if ranks == 1 else "ddp step", in_turns(contenders, rounds=300, calls=10, before=rt.barrier))
     for model in models:
         torch.testing.assert_close(list(model.parameters()), list(plain.parameters()), rtol=0, atol=1e-4)
 
@@ -70,7 +70,7 @@ def reductions() -> None:
     }
     for run in contenders.values():
         torch.testing.assert_close(run(), plain())
-    record("all_reduce", in_turns(contenders, rounds=40, calls=5, before=rt.barrier))
+    record("all_reduce", in_turns(contenders, rounds=60, calls=10, before=rt.barrier))
 
 
 def gather(case: str, numbers: int, rounds: int, calls: int) -> None:
@@ -116,6 +116,6 @@ if ranks == 1:
     loaders()
 else:
     reductions()
-    gather("all_gather 4 B", 1, rounds=200, calls=20)
+    gather("all_gather 4 B", 1, rounds=400, calls=20)
     gather("all_gather 64 MB", 16 * 2**20, rounds=15, calls=1)
 rt.barrier()

@@ -21,6 +21,8 @@ def all_gather(runtime: core.Runtime, tensor: Tensor, group: core.Group | None, 
         from builtin_plugins.gather import gather_with_gradients
 
         return gather_with_gradients(runtime, tensor, group)
+    if tensor.ndim == 1:
+        return runtime.strategy.all_gather(tensor.contiguous(), group)
     return runtime.strategy.all_gather(tensor.reshape(-1).contiguous(), group).reshape(ranks, *tensor.shape)
 
 

@@ -24,7 +24,7 @@ else:
         from importlib import metadata
 
 GROUP = "core.plugins"
-_ARGUMENTS = {hook: tuple(inspect.signature(getattr(_hookspecs, hook)).parameters) for hook in HOOKS}
+ARGUMENTS = {hook: tuple(inspect.signature(getattr(_hookspecs, hook)).parameters) for hook in HOOKS}
 
 
 class Faulty(Exception):
@@ -184,8 +184,8 @@ def _checked(hook: str, function: Callable[..., Any], marks: pluggy.HookimplOpts
                 f"{hook}{signature} would not be given {name!r} by every version of pluggy. "
                 "Write plain arguments: no defaults, no keyword-only ones, no * or **."
             )
-        if name not in _ARGUMENTS[hook]:
-            raise Faulty(f"{hook} has no argument {name!r}. {suggest(name, _ARGUMENTS[hook])}")
+        if name not in ARGUMENTS[hook]:
+            raise Faulty(f"{hook} has no argument {name!r}. {suggest(name, ARGUMENTS[hook])}")
     wrapper = bool(marks.get("wrapper"))
     if marks.get("hookwrapper"):
         raise Faulty(f"{hook} uses hookwrapper=True. Use wrapper=True, and `return (yield)`.")

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import pluggy
 
 from core import _hookspecs
-from core._discovery import Implementation, Plugin
+from core._discovery import ARGUMENTS, Implementation, Plugin
 from core._errors import CoreError
 from core._selection import Selection
 
 DEFAULTS = "operations"
 
-Operation = Callable[[Mapping[str, Any]], Any]
+Operation = Callable[..., Any]
 
 
 def route(selection: Selection, hook: str, expected: type) -> Operation:
-    """A function from the hook's arguments to its first answer, which is an `expected`."""
+    """A function from the hook's arguments, in their order, to its first answer, which is an `expected`."""
     loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
-    asked = [selection.plugin_of("strategy"), selection.plugin_of("accelerator")]
-    asked += [plugin for plugin in loaded if (plugin.name, plugin.distribution) == (DEFAULTS, "core")]
+    default = [plugin for plugin in loaded if (plugin.name, plugin.distribution) == (DEFAULTS, "core")]
+    asked = [selection.plugin_of("strategy"), selection.plugin_of("accelerator"), *default]
     answerers = [pair for plugin in dict.fromkeys(asked) for pair in _of(plugin, hook, wrapper=False)]
     wrappers = [pair for plugin in loaded for pair in _of(plugin, hook, wrapper=True)]
 
-    def answer(values: Mapping[str, Any]) -> Any:
+    names = ARGUMENTS[hook]
+    if default and not wrappers and [plugin for plugin, _ in answerers] == default:
+        return answerers[0][1].function  # it takes all arguments, and always answers
+
+    def answer(*arguments: Any) -> Any:
+        values = dict(zip(names, arguments, strict=True))
         for plugin, implementation in answerers:
             if (result := implementation(values)) is not None:
                 if not isinstance(result, expected):
@@ -41,8 +46,8 @@ def route(selection: Selection, hook: str, expected: type) -> Operation:
 
     caller = _caller(hook, answer, wrappers)
 
-    def wrapped(values: Mapping[str, Any]) -> Any:
-        if not isinstance(result := caller(**values), expected):
+    def wrapped(*arguments: Any) -> Any:
+        if not isinstance(result := caller(**dict(zip(names, arguments, strict=True))), expected):
             raise CoreError(
                 f"A wrapper of {hook} turned its result into {type(result).__name__}. It has to `return (yield)`. "
                 f"The wrappers are in: {', '.join(str(plugin) for plugin, _ in wrappers)}."
@@ -65,11 +70,11 @@ def _caller(hook: str, answer: Operation, wrappers: list[tuple[Plugin, Implement
 
     @_hookspecs.hookimpl
     def all_gather(runtime: Any, tensor: Any, group: Any, sync_grads: Any) -> Any:
-        return answer({"runtime": runtime, "tensor": tensor, "group": group, "sync_grads": sync_grads})
+        return answer(runtime, tensor, group, sync_grads)
 
     @_hookspecs.hookimpl
     def optimizer_step(runtime: Any, optimizer: Any, closure: Any, kwargs: Any) -> Any:
-        return answer({"runtime": runtime, "optimizer": optimizer, "closure": closure, "kwargs": kwargs})
+        return answer(runtime, optimizer, closure, kwargs)
 
     manager = pluggy.PluginManager(_hookspecs.PROJECT)
     manager.add_hookspecs(_hookspecs)

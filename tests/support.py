@@ -211,8 +211,6 @@ def stint(rt, path, steps):
     model, devices = mlp(dtype=torch.float32), rt.world_size * rt.strategy.devices_per_rank
     data = DataLoader(regression(64, dtype=torch.float32), 8 // devices)
     state = dict(zip(("model", "optimizer", "loader"), rt.prepare(model, adamw(model.parameters()), data), strict=True))
-    if rt.strategy.ranks_share_process:  # they would draw their first weights from one generator at once
-        assert path.exists()
     if path.exists():
         rt.load(path, state)
     for x, y in itertools.islice(state["loader"], steps):

@@ -1,5 +1,6 @@
 """Each collective against what one process computes from all ranks' inputs."""
 
+import collections
 import random
 from collections import namedtuple
 from dataclasses import dataclass
@@ -212,3 +213,37 @@ def test_bad_calls_name_the_cure(rt):
     ]:
         with pytest.raises(core.CoreError, match=message):
             call()
+
+
+@ranks.case(sizes=(2,))
+def test_a_gather_allocates_its_result_and_no_copy(rt):
+    tensor = torch.ones(256, 1024)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = rt.all_gather(tensor)
+    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    bare = torch.empty(2 * tensor.numel())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        torch.distributed.all_gather_single(bare, tensor.view(-1))
+    own = sum(size for size in sizes if size > 0)
+    assert own - sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) == result.nbytes
+
+
+@ranks.case
+def test_reductions_agree_on_both_sides_of_the_size_where_their_method_changes(rt):
+    for size in (2**10, 2**17):
+        rows = torch.randint(1, 9, (rt.world_size, size), generator=torch.Generator().manual_seed(size)).double()
+        for op, expected in {
+            "sum": rows.sum(0),
+            "min": rows.amin(0),
+            "max": rows.amax(0),
+            "product": rows.prod(0),
+        }.items():
+            assert torch.equal(rt.all_reduce(rows[rt.global_rank], op), expected)
+
+
+@ranks.case
+def test_a_dict_of_scalars_keeps_its_order_whichever_way_a_rank_reduces_it(rt):
+    keys = ["b", "a", 3][:: -1 if rt.global_rank else 1]
+    values = {key: torch.tensor(float(ord(str(key)))) for key in keys}
+    result = rt.all_reduce(collections.OrderedDict(values) if rt.global_rank == 1 else values)
+    assert list(result.items()) == [(key, values[key] * rt.world_size) for key in keys]

@@ -1,5 +1,6 @@
 """Prepared loaders: each sample once, in one order, in the same number of batches on every rank."""
 
+import multiprocessing
 import random
 
 import numpy
@@ -246,3 +247,13 @@ def test_preparing_again_goes_on_and_the_users_epoch_wins(rt):
         sampler.set_epoch(epoch)
         whole.set_epoch(epoch)
         assert order(loader) == list(whole)
+
+
+def test_persistent_workers_end_with_their_loader_after_a_pass_that_was_left():
+    with core.Runtime() as rt:
+        loader = rt.prepare(DataLoader(range(20), num_workers=1, persistent_workers=True))
+        before = set(multiprocessing.active_children())
+        next(iter(loader))
+        [worker] = set(multiprocessing.active_children()) - before
+        del loader
+        assert not worker.is_alive()

@@ -283,7 +283,6 @@ def test_misuse_names_the_cure(half):
     for call, message in [
         (optimizer.step, r"Call rt.optimizer_step"),
         (lambda: rt.prepare(regression(1)), "put a dataset in a DataLoader"),
-        (lambda: rt.prepare(nn.Linear(1, 1, device="meta")), "Linear.weight is on the meta device"),
         (lambda: rt.backward(1.0), r"Leave out .item\(\)"),
         (lambda: rt.no_sync(Net()), "Call prepare"),
         (lambda: rt.optimizer_step(model), "takes a torch.optim.Optimizer"),

@@ -44,7 +44,7 @@ def test_an_installed_wheel_outranks_the_cpu_in_any_order_of_installing(installe
             installed.install("--find-links", tmp_path / "wheels", name)
         listings.append(chosen(installed))
     assert listings[0] == listings[1]
-    name, ranks, path = installed.run("core", "run", write(tmp_path / "train.py", SCRIPT)).stdout.split()
+    name, ranks, path = installed.run("core", "run", write(tmp_path / "train.py", SCRIPT)).stdout.split()[2:]
     assert (name, ranks) == ("alpha", "2")
     assert path.startswith(str(installed.site))
 

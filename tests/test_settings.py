@@ -64,7 +64,7 @@ def test_options_for_others_are_ignored_but_a_near_miss_warns():
         ({"RANK": "one", "WORLD_SIZE": "2"}, "RANK='one' is not valid"),
         ({"RANK": "0", "WORLD_SIZE": "2", **MEET, "MASTER_PORT": "99999"}, "MASTER_PORT='99999'"),
         ({"RANK": "0", "WORLD_SIZE": "2", **MEET, "CORE_DEVICES": "3"}, "devices=3 contradicts 'env'"),
-        ({"RANK": "1", "WORLD_SIZE": "2", **MEET, "CORE_TIMEOUT": "0.2"}, "could not reach rank 0 at 127.0.0.1:1"),
+        ({"RANK": "1", "WORLD_SIZE": "2", **MEET, "CORE_TIMEOUT": "0.2"}, "could not reach 127.0.0.1:1"),
         ({"RANK": "0", "WORLD_SIZE": "2", **MEET, "CORE_STRATEGY": "single"}, "it runs one rank"),
         ({"TORCHELASTIC_RUN_ID": "x", "RANK": "0"}, "not WORLD_SIZE"),
     ],
@@ -79,7 +79,7 @@ def test_a_bad_variable_is_named(monkeypatch, variables, message):
 def test_ranks_that_never_start_are_named(monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "3", **MEET, "MASTER_PORT": str(free_port())}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(core.CoreError, match=r"rank\(s\) \[1, 2\] of 3"):
+    with pytest.raises(core.CoreError, match=r"ranks 1, 2 of 3"):
         core.Runtime(timeout=0.3)
 
 

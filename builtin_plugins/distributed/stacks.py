@@ -43,7 +43,9 @@ def where_is(thread: int) -> tuple[bool, str]:
     launcher = [at for at, each in enumerate(frames) if each.filename.endswith(os.path.join("_launch", "jobs.py"))]
     theirs = [each for each in frames[max(launcher, default=0) :] if not each.filename.startswith(libraries)]
     theirs = [each for each in theirs if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")]
-    inside = bool(frames) and frames[-1].filename.endswith("distributed_c10d.py")
+    inside = bool(frames) and frames[-1].filename.endswith(
+        ("distributed_c10d.py", os.path.join("distributed", "world.py"))
+    )
     return inside, "".join(traceback.format_list(theirs[-_FRAMES:])).rstrip()
 
 

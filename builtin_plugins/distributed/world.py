@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import sys
@@ -20,6 +21,9 @@ from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
 from builtin_plugins.distributed.watch import MARGIN_SECONDS, Watch
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
+# gloo's all-reduce takes several round trips whatever the size. A gather takes one, and each rank can add up the rest.
+_FEW_RANKS, _FEW_BYTES = 8, 2**18
+_LOCAL_OPS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
 # What every back end carries. Other dtypes travel as their bytes.
 _CARRIED = {torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -34,8 +38,10 @@ class World:
         self._groups: dict[str, Any] = {}
         self._made = 0
         self._interface: str | None = None
+        self._gather_all: Callable[[Tensor, Tensor], Any] | None = None
         self.watch: Watch | None = None
         backend = "gloo" if self._staged else str(accelerator.distributed_backend)
+        self._is_gloo = backend == "gloo"
         self._adopted = dist.is_available() and dist.is_initialized()
         arrival = arrive(strategy, backend) if self._size > 1 and not self._adopted else None
         bind()
@@ -60,6 +66,8 @@ class World:
                 backend, store=store, rank=environment.global_rank, world_size=self._size, timeout=self._timeout
             )
         sys.excepthook = excepthook
+        if self._is_gloo:  # past torch's checks of the arguments, which take a tenth as long as a small gather
+            self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
         if arrival:
             self.watch = Watch(strategy, arrival, self._count_calls)
 
@@ -84,6 +92,7 @@ class World:
         environment.locate([bytes(row).rstrip(b"\0").decode() for row in rows])
 
     def leave(self) -> None:
+        self._gather_all = None
         if self.watch:
             self.watch.close()
             self.watch = None
@@ -103,6 +112,8 @@ class World:
         return group
 
     def _out(self, tensor: Tensor) -> Tensor:
+        if not self._staged and tensor.dtype in _CARRIED and not tensor.is_neg():
+            return tensor
         tensor = (tensor.cpu() if self._staged else tensor).resolve_conj().resolve_neg()
         return tensor if tensor.dtype in _CARRIED else tensor.as_strided(tensor.shape, (1,)).view(torch.uint8)
 
@@ -111,13 +122,19 @@ class World:
 
     def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         sent, ranks = self._out(tensor), len(group.ranks) if group else self._size
-        received = sent.new_empty(ranks * len(sent))
-        _gather_into(received, sent, group.handle if group else None)
-        return self._back(received, tensor.dtype).view(ranks, -1)
+        received = sent.new_empty(ranks * sent.numel())
+        if self._gather_all and not group:
+            self._gather_all(received, sent).wait()
+        else:
+            _gather_into(received, sent, group.handle if group else None)
+        return (received if sent is tensor else self._back(received, tensor.dtype)).view(ranks, -1)
 
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
+        ranks = len(group.ranks) if group else self._size
+        if self._is_gloo and ranks <= _FEW_RANKS and tensor.nbytes * ranks <= _FEW_BYTES:
+            return functools.reduce(_LOCAL_OPS[op], self.all_gather(tensor, group).unbind())
         dist.all_reduce(sent := self._out(tensor), _OPS[op], group.handle if group else None)
-        return self._back(sent, tensor.dtype)
+        return sent if sent is tensor else self._back(sent, tensor.dtype)
 
     def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
         dist.broadcast(sent := self._out(tensor), src, group.handle if group else None)

@@ -147,7 +147,7 @@ class Optimizers:
                 rows = {parameters[at]: shards.rows(each)[0] for at, each in base.items()}
                 window = training.counts.windows[self._owner(optimizer)] = Window(**stored["counts"], base=rows)
                 window.witness(parameters)
-                training.counts.in_use, training.counts.unshared = True, stored["unshared"]
+                training.direct, training.counts.in_use, training.counts.unshared = False, True, stored["unshared"]
 
         return load
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import define
 from torch.utils.data import DataLoader
 
 from core._data.order import Order, Share, Step
@@ -17,7 +17,7 @@ from core._runtime.randomness import derive, drawn_apart, seed_host
 from core._strategy import Strategy
 
 
-@frozen
+@define
 class Batch:
     content: Any
     sizes: tuple[int, ...]
@@ -30,7 +30,7 @@ class _Feed:
 
     def __init__(self, order: Order) -> None:
         self._order = order
-        self.indices: Iterator[Any] = iter(())
+        self.indices: Generator[Any, None, None]
 
     def __iter__(self) -> Iterator[Any]:
         return self.indices
@@ -73,7 +73,7 @@ class IndexedReader:
         (inner, feed), self._kept = self._kept or self._inner(seed), None
         asked: deque[Step] = deque()
 
-        def indices() -> Iterator[Any]:
+        def indices() -> Generator[Any, None, None]:
             for step in steps:
                 asked.append(step)
                 if self._isolated:
@@ -90,6 +90,7 @@ class IndexedReader:
             if asked:
                 raise self._miscount()
         finally:
+            feed.indices.close()  # it refers to the loader, whose workers would linger until a garbage collection
             if inner.persistent_workers:
                 self._kept = inner, feed
 

@@ -122,40 +122,42 @@ class Loader:
         seed = self._seed if progress.seed is None else progress.seed
         batches = self._reader.read(seed, reading.epoch, reading.position)
         progress.note(self._loader)
-        return self._follow(self._hand_out(batches, reading), reading)
-
-    def _follow(self, contents: Iterator[Any], reading: Reading) -> Iterator[Any]:
-        """A `load` in the middle of a pass moves that very iterator."""
-        yield from contents
-        if reading.overtaken:
-            yield from self
-        elif self._progress.reading is reading:
-            self._progress.reading = None
+        return self._hand_out(batches, reading)
 
     def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
         services, current, exhausted = self._services, Pass(), False
-        wire, ledger = services.wire, services.ledger
+        wire, ledger, lazy = services.wire, services.ledger, services.wire.strategy.accelerator.lazy
         sharded, lone = self._share.ranks > 1, False
-        everything = Split((1,) * wire.world_size, self._reader.replicated)
+        split = Split((1,) * wire.world_size, self._reader.replicated)
+        if services.calls.moves_batches or lazy:
+            batches = self._on_device(batches)
         try:
-            for batch in () if reading.overtaken else self._on_device(batches):
+            for batch in () if reading.overtaken else batches:
                 reading.position = batch.position
-                services.pacer.between_batches()
+                if lazy:
+                    services.pacer.between_batches()
                 if wire.world_size > 1:
                     if sharded and batch.digest is not None:
                         current.order = batch.digest
-                    ledger.hand_out(current, Split(batch.sizes) if sharded else everything)
+                    if sharded and batch.sizes is not split.sizes:
+                        split = Split(batch.sizes)
+                    ledger.hand_out(current, split)
                     if lone != (sharded and batch.sizes[wire.rank] < min(self._loader.batch_size or 2, 2)):
                         services.models.allow_lone_sample(lone := not lone)
                 yield batch.content
                 if reading.overtaken:  # loading one more batch might draw from the restored generators
-                    return
+                    break
             services.pacer.between_batches()
-            exhausted = True
+            exhausted = not reading.overtaken
         finally:
             ledger.finish(current, exhausted)
             if lone:
                 services.models.allow_lone_sample(False)
+        if reading.overtaken:  # a `load` in the middle of a pass moves that very iterator
+            del batches
+            yield from self
+        elif self._progress.reading is reading:
+            self._progress.reading = None
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A lazy device computes while the host goes on, so the next batch is sent to it early."""

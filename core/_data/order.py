@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy
 import torch
-from attrs import frozen
+from attrs import define, frozen
 from torch.utils import data
 
 from core._errors import CoreError
@@ -43,7 +44,7 @@ def _even_sizes(total: int, ranks: int) -> tuple[int, ...]:
     return (each + 1,) * extra + (each,) * (ranks - extra)
 
 
-@frozen
+@define
 class Step:
     index: Any  # what the dataset is asked for
     sizes: tuple[int, ...]
@@ -98,15 +99,16 @@ class Order:
         return self._steps(self._chunks(derive(seed, "order", epoch), start), start)
 
     def _steps(self, chunks: Iterator[Sequence[Any]], end: int) -> Iterator[Step]:
+        full = self._share.cut(self._per_step)
         for number, chunk in enumerate(chunks):
             if self._drop_last and len(chunk) < self._per_step:
                 return
             end += len(chunk)
             digest = derive(_digestible(chunk)) if number == 0 and self.is_random else None
-            part, sizes = self._share.cut(len(chunk))
+            part, sizes = full if len(chunk) == self._per_step else self._share.cut(len(chunk))
             if self._batch_size:
                 mine = chunk[part]
-                yield Step(mine.tolist() if isinstance(mine, torch.Tensor) else list(mine), sizes, end, digest)
+                yield Step(mine.tolist() if isinstance(mine, numpy.ndarray) else list(mine), sizes, end, digest)
             else:
                 yield Step(*self._deal(chunk, part, sizes), end, digest)
 
@@ -124,13 +126,14 @@ class Order:
         if type(source) is data.SequentialSampler:
             order = range(len(source))
         elif type(source) is data.RandomSampler and not source.replacement and len(source) == len(source.data_source):
-            order = torch.randperm(len(source), generator=generator, device="cpu")  # 8 bytes a sample; a list takes 40
+            # An array takes 8 bytes a sample where a list takes 40, and is quicker to slice than a tensor.
+            order = torch.randperm(len(source), generator=generator, device="cpu").numpy()
         elif type(source) in _TAKE_A_GENERATOR:
             source = copy.copy(source)
             source.generator = generator
         if order is not None:
             chunks = (order[at : at + size] for at in range(start, len(order), size))
-            return chunks if self._batch_size else (torch.as_tensor(chunk).tolist() for chunk in chunks)
+            return chunks if self._batch_size else (numpy.asarray(chunk).tolist() for chunk in chunks)
         return drawn_apart(_read(source, start, size), seed) if self._custom else _read(source, start, size)
 
 

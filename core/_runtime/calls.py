@@ -58,6 +58,13 @@ class Calls:
         self._lazy, self._sharded = strategy.accelerator.lazy, strategy.shards_models
         self._converts = precision.weights is not None or self.layout is not None
         self._moves = strategy.device.type != "cpu"
+        self.moves_batches = (
+            self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
+        )
+        # `call` would do nothing. Other ranks than 0 may still have to part their random streams.
+        self.direct = not (
+            self._moves or self._converts or self._lazy or precision.mixed or strategy.environment.global_rank
+        )
 
     def close(self) -> None:
         """The models are back on the CPU, and stay usable there."""

@@ -71,6 +71,9 @@ class Collectives:
             raise CoreError(f"src={src!r} takes no part in this broadcast. Give a global rank: {among}.")
 
     def all_gather(self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None) -> Any:
+        is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
+        if is_usual and tree.device == self.wire.device:
+            return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)
         self._check(group)
         tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
         return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim))
@@ -90,7 +93,7 @@ class Collectives:
 
     def _stack(self, tensor: Tensor, group: Group | None, sync_grads: bool) -> Tensor:
         result = self._gather_hook(tensor, group, sync_grads)
-        if result.shape != (expected := (self.wire.size(group), *tensor.shape)):
+        if result.shape != (expected := (len(group.ranks) if group else self.wire.world_size, *tensor.shape)):
             raise CoreError(f"A plugin's all_gather returned the shape {tuple(result.shape)} in place of {expected}.")
         return result
 
@@ -120,7 +123,10 @@ class Collectives:
     @torch.no_grad()
     def all_reduce(self, tree: Any, op: str, group: Group | None, in_place: bool = False) -> Any:
         self._check(group)
-        op, leaves = check_op(op), flatten(tree)
+        op = check_op(op)
+        if type(tree) is dict and not in_place and (metrics := self._reduce_metrics(tree, op, group)):
+            return metrics
+        leaves = flatten(tree)
         is_number = [not isinstance(leaf, Tensor) and isinstance(leaf, numbers.Real) for leaf in leaves]
         plain = [leaf for leaf, number in zip(leaves, is_number, strict=True) if number]
         tensors = [as_tensor(leaf, "all_reduce") for leaf, number in zip(leaves, is_number, strict=True) if not number]
@@ -131,6 +137,18 @@ class Collectives:
             results = [tensor.copy_(result) for tensor, result in zip(tensors, results, strict=True)]
         sources = iter(results), iter(reduce_numbers(self.wire, plain, op, group))
         return unflatten(tree, [next(sources[number]) for number in is_number])
+
+    def _reduce_metrics(self, tree: dict[Any, Any], op: str, group: Group | None) -> dict[Any, Any] | None:
+        """A dict of like scalars, without the walk over a tree. What travels is the same."""
+        keys = sorted(tree, key=repr)
+        values = [tree[key] for key in keys]
+        if set(map(type, values)) != {Tensor} or len({(each.dtype, each.device, each.ndim) for each in values}) > 1:
+            return None
+        if values[0].ndim or values[0].device != self.wire.device:
+            return None
+        results = dict.fromkeys(tree)
+        results.update(zip(keys, reduce_flat(self.wire, torch.stack(values), op, group).unbind(), strict=True))
+        return results
 
     def broadcast(self, value: Any, src: int, group: Group | None) -> Any:
         self._check(group, src)

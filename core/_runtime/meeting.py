@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from core._runtime.models import Models
 from core._runtime.objects import gather_objects
+from core._runtime.shards import gradients_of
 from core._runtime.wire import PACK_BYTES, Wire, packs
 
 
@@ -117,6 +119,10 @@ class Meeting:
 
     def _average_dense(self, parameters: Sequence[Tensor]) -> None:
         have = [parameter.grad is not None for parameter in parameters]
+        gradients, device = gradients_of(parameters), self._wire.device
+        if all(have) and all(each.layout is torch.strided and each.device == device for each in gradients):
+            self._average_all(gradients)
+            return
         parts = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters]
         # A mark for each parameter goes along: a gradient that no rank has must stay None, as in one process.
         marks = parts[0].new_ones(len(have)) if all(have) else parts[0].new_tensor(have)
@@ -126,6 +132,12 @@ class Meeting:
         for parameter, part, mean, anywhere in zip(parameters, parts, means, used, strict=True):
             if anywhere and part.copy_(mean) is not parameter.grad:
                 parameter.grad = part
+
+    def _average_all(self, gradients: list[Tensor]) -> None:
+        """The usual case, in few calls. The same travels, and this rank needs no marks to know what was used."""
+        like = [*gradients, gradients[0].new_ones(len(gradients))]
+        means = _unflatten_dense_tensors(self._mean(_flatten_dense_tensors(like)), like)
+        torch._foreach_copy_(gradients, means[:-1])
 
     def _average_sparse(self, parameters: Sequence[Tensor]) -> None:
         ours = [None if each.grad is None else each.grad.cpu() for each in parameters]

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar, overload
 
 import torch
@@ -110,21 +111,10 @@ class Runtime:
         self._calls = Calls(self.strategy, Precision.named(self.precision), self._randomness, self._pacer)
         self._models = Models(wire, self._calls)
         self._ledger = Ledger(wire)
-        self._collectives = Collectives(
-            wire,
-            lambda tensor, group, sync: gather({"runtime": self, "tensor": tensor, "group": group, "sync_grads": sync}),
-        )
+        self._collectives = Collectives(wire, partial(gather, self))
         self._samples = Samples(self._collectives, self._ledger)
         self._services = Services(wire, self._calls, self._pacer, self._randomness, self._ledger, self._models)
-        self._training = Training(
-            wire,
-            self._models,
-            self._ledger,
-            self._pacer,
-            lambda optimizer, closure, kwargs: step(
-                {"runtime": self, "optimizer": optimizer, "closure": closure, "kwargs": kwargs}
-            ),
-        )
+        self._training = Training(wire, self._models, self._ledger, self._pacer, partial(step, self))
         self._parts = Parts(wire, self._models, self._training, self._randomness, self._pacer)
         self._stopping = Stopping(wire)
         self._checked = wire if isinstance(wire, CheckedWire) else None
@@ -207,12 +197,17 @@ class Runtime:
                 over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
             **kwargs: For `Tensor.backward`.
         """
+        training = self._training
+        if training.direct and count is None and isinstance(loss, Tensor):
+            training.backwards += 1
+            loss.backward(**kwargs)
+            return
         self._check_open()
-        if self._checked and self._training.meeting and not self._training.meeting.is_silent:
+        if self._checked and training.meeting and not training.meeting.is_silent:
             self._checked.agree("backward()" if count is None else "backward(count=)")
         if self._randomness.shared:
             self._randomness.part()
-        self._training.backward(loss, count, kwargs)
+        training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
         """Inside it, `backward` keeps this model's gradients on their rank. That changes speed, never the result."""
@@ -233,10 +228,13 @@ class Runtime:
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> StepResult:
         """Step once, with gradients that have met. The optimizer sees a closure's loss as the mean over all ranks."""
+        training = self._training
+        if training.direct and id(optimizer) in training.marks:
+            return training.step_hook(optimizer, closure, kwargs)
         self._check_open()
         if self._checked:
             self._checked.agree("optimizer_step()")
-        return self._training.step(optimizer, closure, kwargs)
+        return training.step(optimizer, closure, kwargs)
 
     def mark_step(self) -> None:
         """Run a lazy device's pending graph. Steps and prepared loaders do this by themselves."""
@@ -253,9 +251,10 @@ class Runtime:
             sync_grads: Let gradients flow back: an input gets the sum of all ranks' gradients for its part.
             cat_dim: Concatenate along this dimension instead. The lengths there may differ.
         """
-        self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
+        if self._closed or self._checked:
+            self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
         result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
-        return result if sync_grads else self._ran(result)
+        return self._ran(result) if self.accelerator.lazy and not sync_grads else result
 
     def all_reduce(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """The `sum`, `mean`, `min`, `max` or `product` of each leaf over the ranks, detached.

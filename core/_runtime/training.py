@@ -28,6 +28,7 @@ from core._values import StepResult
 
 Closure = Callable[[], Any]
 StepHook = Callable[[Optimizer, Closure | None, Mapping[str, Any]], StepResult]
+_AS_IT_IS = nullcontext()
 
 
 class _Overflow(Exception):
@@ -44,7 +45,7 @@ class _Marks:
 
 class Training:
     def __init__(self, wire: Wire, models: Models, ledger: Ledger, pacer: Pacer, step_hook: StepHook) -> None:
-        self._wire, self._models, self._ledger, self._pacer, self._step_hook = wire, models, ledger, pacer, step_hook
+        self._wire, self._models, self._ledger, self._pacer, self.step_hook = wire, models, ledger, pacer, step_hook
         config, accelerator = wire.strategy.config, wire.strategy.accelerator
         self._shards = models.shards
         self.meeting = Meeting(wire, models) if wire.world_size > 1 else None
@@ -55,29 +56,40 @@ class Training:
         self.backwards = 0
         self._mixed = config.precision.endswith("mixed")
         self._plain = self.meeting is None and self.scale is None
+        # A backward or a step needs nothing from here, so `Runtime` saves the calls: each is 0.4% of a tiny step.
+        self.direct = self._plain and not self._mixed and not accelerator.lazy
         self._last_factor = 1.0
         self._stepping = False
         self._weight = 1.0
         self._counted: int | None = None  # by the closure that is running
         self._scaled_version: tuple[Tensor, int] | None = None
-        self._marks: weakref.WeakKeyDictionary[Optimizer, _Marks] = weakref.WeakKeyDictionary()
+        self.marks: dict[int, _Marks] = {}  # by the optimizer's id, which is quicker than a weak key
         self._hooks: list[Any] = []
 
     def adopt(self, optimizer: Optimizer, place: bool = True) -> None:
-        if optimizer in self._marks:
+        if id(optimizer) in self.marks:
             return
         new = self._models.prepare_optimizer(optimizer, place)
-        self._marks[optimizer] = _Marks(self.meeting.count if self.meeting else 0)
+        self.marks[id(optimizer)] = _Marks(self.meeting.count if self.meeting else 0)
         self.counts.adopt(optimizer)
         if not place and not self.scaled:  # first seen at its step, after clipping has unscaled the others
             self._shards.multiply(gradients_of(new), self._last_factor)
-        self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+        weakref.finalize(optimizer, self.marks.pop, id(optimizer), None)
+        self._hooks.append(optimizer.register_step_post_hook(self._stepped))
+        if not self._plain:
+            self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+
+    def _stepped(self, optimizer: Optimizer, args: Any = None, kwargs: Any = None) -> None:
+        self.marks[id(optimizer)].backwards = self.backwards
+        if self.counts.in_use:
+            self.counts.stepped(optimizer)
 
     def is_due(self, optimizer: Optimizer) -> bool:
         """There was a `backward` since its last step."""
-        return self.backwards > (self._marks[optimizer].backwards if optimizer in self._marks else 0)
+        return self.backwards > (self.marks[id(optimizer)].backwards if id(optimizer) in self.marks else 0)
 
     def close(self) -> None:
+        self.direct = False
         while self._hooks:
             self._hooks.pop().remove()
         if self.meeting:
@@ -87,9 +99,7 @@ class Training:
         if not isinstance(loss, Tensor):
             raise CoreError(f"backward takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
         self.backwards += 1
-        if self._plain and count is None and not self.counts.in_use:
-            loss.backward(**kwargs)
-            return
+        self.direct &= count is None
         meeting, count = self.meeting, None if count is None else whole_number(count)
         self._weight = self._ledger.weight(not meeting.is_paused, count is not None) if meeting else 1.0
         if self.scale and not self.scaled:  # what is left from before is added to, so it has to be in the same units
@@ -115,7 +125,7 @@ class Training:
             factor *= self.scale.value
         if factor != 1:
             loss = (loss.float() if loss.dtype in HALVES else loss) * factor
-        with _only_finite(loss) if factor == 0 else nullcontext():
+        with _only_finite(loss) if factor == 0 else _AS_IT_IS:
             if self.meeting:
                 self.meeting.backward(loss, kwargs)
             else:
@@ -133,10 +143,10 @@ class Training:
                 self._ledger.unweighted()
             self.counts.share()
             # Gradients that were assigned by hand pass no hook, so no meeting since the last step calls for one too.
-            if meeting.pending or (optimizer is not None and self._marks[optimizer].meetings == meeting.count):
+            if meeting.pending or (optimizer is not None and self.marks[id(optimizer)].meetings == meeting.count):
                 meeting.meet()
             if optimizer is not None:
-                self._marks[optimizer].meetings = meeting.count
+                self.marks[id(optimizer)].meetings = meeting.count
         if self.scale and self.scaled:
             gradients = gradients_of(self._models.parameters())
             self.scaled, self._last_factor = False, 1 / self.scale.value
@@ -161,19 +171,17 @@ class Training:
         return self._shards.clip(list(parameters), max_norm)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        if (marks := self._marks.get(optimizer) if isinstance(optimizer, Optimizer) else None) is None:
+        if id(optimizer) not in self.marks:
             if not isinstance(optimizer, Optimizer):
                 raise CoreError(f"optimizer_step takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
             self.adopt(optimizer, place=False)
-            marks = self._marks[optimizer]
         self._stepping = True
         try:
-            result = (self._step_hook if self._plain else self._guarded_step)(optimizer, closure, kwargs)
+            result = (self.step_hook if self._plain else self._guarded_step)(optimizer, closure, kwargs)
         finally:
             self._stepping, self._last_factor = False, 1.0
-        marks.backwards = self.backwards
-        if self.counts.in_use:
-            self.counts.stepped(optimizer)
+        if result.skipped:
+            self._stepped(optimizer)
         if self._mixed:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
         self._pacer.stepped()
@@ -183,9 +191,9 @@ class Training:
         if closure is None:
             self.settle(optimizer)
             self._models.sync_buffers()  # before the step, so that a lazy device runs it in the step's graph
-            return StepResult(skipped=True) if self._overflowed(optimizer) else self._step_hook(optimizer, None, kwargs)
+            return StepResult(skipped=True) if self._overflowed(optimizer) else self.step_hook(optimizer, None, kwargs)
         try:
-            return self._step_hook(optimizer, self._global_closure(optimizer, closure), kwargs)
+            return self.step_hook(optimizer, self._global_closure(optimizer, closure), kwargs)
         except _Overflow as overflow:
             return StepResult(overflow.args[0], skipped=True)
 
@@ -232,17 +240,12 @@ class Training:
             return None
         if self.scale:
             raise CoreError("optimizer.step() cannot skip an overflow of 16-mixed. Call rt.optimizer_step(optimizer).")
-        if optimizer not in self._marks:  # a copy of a prepared one
-            return None
-        self._marks[optimizer].backwards = self.backwards
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._global_closure(optimizer, args[1]), *args[2:]), kwargs
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._global_closure(optimizer, kwargs["closure"])}
         self.settle(optimizer)
         self._models.sync_buffers()
-        if self.counts.in_use:
-            self.counts.stepped(optimizer)
         return None
 
 

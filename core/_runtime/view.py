@@ -17,6 +17,8 @@ from torch import nn
 
 
 class Caller(Protocol):
+    direct: bool
+
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def wrap_method(self, model: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]: ...
@@ -103,6 +105,8 @@ def make_view(module: nn.Module, forward: nn.Module, caller: Caller) -> nn.Modul
     namespace |= {name: _on_module(name) for name in _mixed_in(kind)}
     namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     namespace |= {"_core_module": module, "_core_forward": forward, "_core_caller": caller}
+    if caller.direct:
+        namespace["__call__"] = staticmethod(forward.__call__)
     metaclass: Any = type(kind)
     view = object.__new__(type.__new__(metaclass, kind.__name__, (Prepared, kind), namespace))
     object.__setattr__(view, "__dict__", vars(module))

@@ -122,4 +122,4 @@ def test_a_run_beside_a_gpu_that_torch_cannot_use_warns_once(library, tmp_path):
         "PYTHONPATH": tmp_path,
     }
     result = run("core", "run", "--devices", "2", script, env=machine)
-    assert (result.stdout, result.stderr.count("built without CUDA")) == ("trained\n", 1)
+    assert (result.stdout, result.stderr.count("built without CUDA")) == ("[rank 0] trained\n", 1)

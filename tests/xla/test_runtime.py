@@ -216,10 +216,10 @@ def preempted(rt):
     answers = []
     for step in range(3):
         answers.append(rt.should_stop())
-        rt.barrier()
         if step == 1 and rt.is_global_zero:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.2)
+        rt.barrier()
     return answers
 
 

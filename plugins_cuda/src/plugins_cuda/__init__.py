@@ -6,7 +6,7 @@ import os
 
 import core
 from plugins_cuda import cards
-from plugins_cuda.accelerator import Cuda, missing_kernels
+from plugins_cuda.accelerator import Cuda, built_for, missing_kernels
 from plugins_cuda.dp import Dp
 
 
@@ -40,7 +40,8 @@ def _problem_of_torch(driver: cards.Driver, visible: list[cards.Card]) -> str | 
             f"this torch needs CUDA {torch.version.cuda}, and the driver goes up to CUDA {driver.cuda_major}; "
             f"update the driver, or install a torch built for CUDA {driver.cuda_major}"
         )
-    problems = [missing_kernels(card.name, card.capability) for card in visible]
+    built = built_for()
+    problems = [missing_kernels(card.name, card.capability, built) for card in visible]
     return problems[0] if all(problems) else None
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,11 +18,34 @@ if TYPE_CHECKING:
 _NATIVE_BF16 = (8, 0)
 
 
-def missing_kernels(name: str, capability: tuple[int, int]) -> str | None:
+def built_for() -> list[str]:
+    """The architectures that torch has kernels for.
+
+    Once a process has asked, torch refuses CUDA to all that it forks. So until CUDA is in use, a child asks.
+    """
     import torch
 
-    # torch.cuda.get_arch_list() says the same, but in some versions it starts the driver first.
-    built = (torch._C._cuda_getArchFlags() or "").split()
+    if torch.cuda.is_initialized() or not hasattr(os, "fork"):
+        return (torch._C._cuda_getArchFlags() or "").split()
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks the child does not need
+        child = os.fork()
+    if not child:
+        try:
+            os.write(writing, (torch._C._cuda_getArchFlags() or "").encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading) as answer, contextlib.suppress(ChildProcessError):
+        built = answer.read().split()
+        os.waitpid(child, 0)
+    return built
+
+
+def missing_kernels(name: str, capability: tuple[int, int], built: Sequence[str]) -> str | None:
+    import torch
+
     for kind, major, minor, exact in re.findall(r"(sm|compute)_(\d+)(\d)(a?)", " ".join(built)):
         target = int(major), int(minor)
         # Machine code runs within its major version. PTX ("compute") is compiled for anything newer.
@@ -76,7 +102,8 @@ class Cuda(core.Accelerator):
                 f"CUDA cannot use {device}: {str(error).splitlines()[0]}. Check nvidia-smi, and set "
                 "CUDA_VISIBLE_DEVICES before anything in this process has used CUDA."
             ) from error
-        if problem := missing_kernels(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)):
+        name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        if problem := missing_kernels(name, capability, built_for()):
             raise core.CoreError(f"{device} cannot be used: {problem}.")
 
     def transfer(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
