@@ -21,7 +21,7 @@ test-xla: .venv-xla/.ready
 # Needs root. Slurm and MPI run inside namespaces that the tests make and remove.
 test-cluster: .venv/.ready
 	tests/cluster/install.sh
-	$(BIN)/python -m pytest tests/cluster
+	$(BIN)/python $(PYTEST) tests/cluster
 
 # Needs a GPU, and a CUDA build of torch.
 test-cuda: .venv-cuda/.ready

@@ -6,7 +6,7 @@ import random
 import numpy
 import pytest
 import torch
-from support import free_port, told
+from support import by_hand, free_port, told, write
 
 import core
 from builtin_plugins import cpu
@@ -125,3 +125,17 @@ def test_threads_follow_the_cores_that_may_be_used_and_come_back():
     finally:
         os.sched_setaffinity(0, allowed)
     assert torch.get_num_threads() == before
+
+
+def test_a_process_group_of_several_ranks_is_adopted(tmp_path):
+    source = """
+        import os, torch.distributed as dist, core
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", world_size=2, rank=int(os.environ.pop("RANK")))
+        for name in ("WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+            del os.environ[name]
+        with core.Runtime() as rt:
+            print(rt.environment.name, rt.local_rank, rt.all_reduce(1))
+        dist.barrier()
+    """
+    results = by_hand(write(tmp_path / "train.py", source), *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2, cwd=tmp_path)
+    assert [(each.stdout, each.returncode) for each in results] == [(f"env {rank} 2\n", 0) for rank in range(2)]

@@ -362,3 +362,15 @@ def test_torchs_own_backward_clipping_and_step_match_one_process(rt):
             optimizer.step()
             optimizer.zero_grad()
     assert_same(model.state_dict(), reference.state_dict())
+
+
+@ranks.case(each=[{}, {"options": {"ddp": {"bucket_cap_mb": 1}}}])
+def test_a_branch_that_only_the_first_micro_batch_uses_still_meets(rt):
+    model, reference = rt.prepare(nn.ModuleList([mlp(0), mlp(1)])), nn.ModuleList([mlp(0), mlp(1)])
+    x, y = regression(rt.world_size).tensors
+    for branch in range(2):
+        loss = plain_loss(model[branch], x[rt.global_rank], y[rt.global_rank])
+        with rt.no_sync(model, enabled=branch == 0):  # around the backward alone
+            rt.backward(loss)
+        plain_loss(reference[branch], x, y).backward()
+    assert_same([each.grad for each in model.parameters()], [each.grad for each in reference.parameters()])

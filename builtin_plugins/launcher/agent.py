@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import logging
@@ -29,7 +30,7 @@ from builtin_plugins.launcher.rank import LOGGERS, STACK_SIGNAL, RankMain, stack
 from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
 
 # How long ranks get to end by themselves before they are killed.
-_AFTER_FAILURE, _AFTER_INTERRUPT = 0.5, 2.0
+_AFTER_FAILURE, _AFTER_INTERRUPT = 0.3, 1.5
 
 
 class _Agent(LocalElasticAgent):
@@ -154,6 +155,7 @@ def launch(job: core.Job, strategy: core.Strategy) -> None:
     meeting = choose_rendezvous(job, strategy)
     if fork:
         importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes as long as torch itself
+    gc.freeze()  # collecting torch's objects would copy their pages in each rank, and delay the launcher's exit
     folder = tempfile.mkdtemp(prefix="core-ranks-")
     try:
         agent = _Agent(RankMain(job, os.dup(0) if fork else None, folder), meeting, strategy)

@@ -64,7 +64,7 @@ class RankMain:
         faulthandler.register(
             STACK_SIGNAL, os.open(stack_file(self.folder, rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         )
-        gc.freeze()  # the launcher's objects: collecting would only copy their pages
+        gc.freeze()  # so that `_end` looks at the script's objects only
 
 
 def _end(code: int) -> None:
