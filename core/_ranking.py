@@ -85,8 +85,9 @@ class Ranking:
         reasons = [_absence(p) for p in plugins if p.status != "loaded" and (p.name == name or name in p.offered)]
         if reasons := reasons or [candidate.answer.reason for candidate in named]:
             usable = ", ".join(dict.fromkeys(each.name for each in self.candidates if each.priority is not None))
+            why = "; ".join(reason.rstrip(".") for reason in reasons)
             raise CoreError(
-                f"{self.kind}={name!r} cannot be used: {'; '.join(reason.rstrip('.') for reason in reasons)}."
+                f"{self.kind}={name!r} cannot be used: {why}{'.' * (not why.endswith('?'))}"
                 + (f" Usable here: {usable}." if usable else "")
             )
         broken = "".join(f" Note that {_absence(plugin)}" for plugin in plugins if plugin.status == "broken")

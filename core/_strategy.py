@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from core._config import flag
+from core._config import Launch, flag
 from core._errors import CoreError, RankError, UsageError
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ class Strategy:
     def launch(self, job: Job) -> None:
         """Start this machine's ranks and wait for them. Called in a clean process, in place of `setup`.
 
+        Each rank chooses its environment anew, so tell it who it is: for the built-in `env`, set RANK, WORLD_SIZE,
+        LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT in its process, and then call `job.run(rank)`.
         SIGTERM and SIGUSR1 are passed on to the child processes that `multiprocessing` knows of.
 
         Raises:
@@ -81,6 +84,8 @@ class Strategy:
                     f"devices={devices!r} contradicts {environment.name!r}, which started {ranks} rank(s) on this "
                     f"machine. Leave devices unset, or start {self.config.device_count} ranks on each machine."
                 )
+            if Launch.VARIABLE in os.environ:
+                raise CoreError(f"The launcher of {self.name!r} has not told this rank who it is. See Strategy.launch.")
             raise UsageError(
                 f"devices={devices!r} needs one process for each device, and no launcher has started them. "
                 f"Run `core run {flag('devices', devices)} SCRIPT`, or call core.launch(fn, devices={devices!r})."

@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--max-steps", type=int, default=math.inf, help="stop early, after this step")
     args = parser.parse_args()
     try:
-        args.lines = [line for line in args.text.read_text("utf-8-sig").splitlines() if line.strip()]
+        args.lines = [line.strip() for line in args.text.read_text("utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeError) as error:
         parser.error(f"{args.text} cannot be read as UTF-8 text: {error}")
     if len(args.lines) < 10:

@@ -332,3 +332,20 @@ def test_a_full_disk_keeps_the_old_checkpoint(tmp_path):
     script = write(tmp_path / "full.py", FULL_DISK)
     command = f"mkdir disk && mount -t tmpfs -o size=1m none disk && {sys.executable} {script}"
     run("unshare", "--mount", *["--map-root-user"] * bool(os.geteuid()), "sh", "-c", command, cwd=tmp_path)
+
+
+def test_habits_from_elsewhere_work_or_name_the_cure(rt, tmp_path):
+    weights = mlp(1).state_dict()
+    rt.save(tmp_path / "run", {"model": weights})
+    torch.save({f"module.{key}": each for key, each in weights.items()}, tmp_path / "ddp.pt")
+    torch.save({"model": weights, "epoch": 1}, tmp_path / "all.pt")
+    for name in ("run", "ddp.pt"):
+        rt.load(tmp_path / name, {"model": (model := mlp())})
+        assert_same(model.state_dict(), weights, atol=0)
+    for arguments, message in [
+        ((tmp_path / "run", {"model": model.state_dict()}), "Pass the model"),
+        ((tmp_path / "all.pt", {"model": model}), "holds more than weights"),
+        (({"model": model}, tmp_path), "path first"),
+    ]:
+        with pytest.raises(core.CoreError, match=message):
+            rt.load(*arguments)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import tempfile
 from copy import deepcopy
 
 import pytest
@@ -227,3 +228,26 @@ def test_weights_can_travel_in_a_half_precision(rt):
 
 def test_fsdp_conforms_at_every_precision():
     core.testing.assert_conforms(accelerator="cpu", strategy="fsdp", devices=2)
+
+
+@ranks.case(sizes=(1, 2))
+def test_an_optimizer_that_was_never_prepared_still_trains(rt):
+    model, reference, (x, y) = mlp(), mlp(), regression(3).tensors
+    optimizers = [adamw(each.parameters()) for each in (model, reference)]
+    for each, optimizer in zip((model := rt.prepare(model), reference), optimizers, strict=True):
+        for _ in range(2):
+            plain_loss(each, x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(whole(model.state_dict()), reference.state_dict())
+
+
+@ranks.case(sizes=(2,))
+def test_shards_in_the_wrong_place_name_the_cure(rt):
+    model = rt.prepare(tower())
+    with pytest.raises(core.CoreError, match=r"'methods': \['sample'\]"):
+        model.sample(2)
+    with tempfile.NamedTemporaryFile(suffix=".pt") as file:
+        torch.save(model.state_dict(), file.name)
+        with pytest.raises(core.CoreError, match="one rank's rows of a sharded weight"):
+            rt.load(file.name, {"model": model})

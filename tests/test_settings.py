@@ -2,11 +2,12 @@
 
 import os
 import random
+import socket
 
 import numpy
 import pytest
 import torch
-from support import by_hand, free_port, told, write
+from support import by_hand, free_port, run, told, write
 
 import core
 from builtin_plugins import cpu
@@ -139,3 +140,22 @@ def test_a_process_group_of_several_ranks_is_adopted(tmp_path):
     """
     results = by_hand(write(tmp_path / "train.py", source), *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2, cwd=tmp_path)
     assert [(each.stdout, each.returncode) for each in results] == [(f"env {rank} 2\n", 0) for rank in range(2)]
+
+
+def test_another_program_on_the_port_is_named(tmp_path):
+    script = write(tmp_path / "train.py", "import core\ncore.Runtime(timeout=2)")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        port = mute.getsockname()[1]
+        variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        error = run("python", script, env=variables, code=1, timeout=60).stderr
+    assert f"Another program seems to listen on 127.0.0.1:{port}" in error
+
+
+def test_an_environments_wrong_value_is_named():
+    class Plugin:
+        @core.hookimpl
+        def detect_environment(self):
+            return core.Offer("queue", 99, type("Queue", (core.Environment,), {"global_rank": "0"}))
+
+    with pytest.raises(core.CoreError, match="'queue' has global_rank='0'"):
+        core.Runtime(plugins=[Plugin()])

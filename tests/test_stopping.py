@@ -65,7 +65,7 @@ def test_ranks_that_overstay_the_grace_time_are_killed_and_not_restarted(tmp_pat
     job, top = started(tmp_path, "core", "run", "--devices", 2, "--grace", 1, "--max-restarts", 3, "train.py", 99)
     top.terminate()
     error = finish(job, code=143, timeout=20).stderr
-    assert re.fullmatch(r"core: The ranks were still running 1 s after SIGTERM.*--grace.\n", error)
+    assert re.fullmatch(r"core: The ranks on \S+ were still running 1 s after SIGTERM.*--grace.\n", error)
 
 
 def test_after_restarts_a_job_ends_bit_for_bit_as_the_unbroken_one(tmp_path):

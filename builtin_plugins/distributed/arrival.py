@@ -6,13 +6,20 @@ import json
 import os
 import socket
 import time
-from datetime import timedelta
 
 import torch.distributed as dist
 from attrs import frozen
 
 import core
-from builtin_plugins.distributed.network import LOOPBACK, interface_of, is_loopback, reach, serve_store, shown
+from builtin_plugins.distributed.network import (
+    LOOPBACK,
+    interface_of,
+    is_loopback,
+    join_store,
+    reach,
+    serve_store,
+    shown,
+)
 from builtin_plugins.distributed.stacks import name_ranks
 
 # Set by our launcher, and new for each start of the ranks.
@@ -91,7 +98,8 @@ def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[di
     host, port, who = environment.main_address, environment.main_port, f"Rank {environment.global_rank}"
     if host is None or port is None:
         raise core.CoreError(
-            f"The environment {environment.name!r} does not say where the ranks meet. Set MASTER_ADDR and MASTER_PORT."
+            f"The environment {environment.name!r} does not say where the ranks meet: it has main_address={host!r} "
+            f"and main_port={port!r}. The built-in ones take these from MASTER_ADDR and MASTER_PORT."
         )
     store = None
     if serves:
@@ -107,7 +115,7 @@ def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[di
         host = host if is_loopback(host) else LOOPBACK  # it may not know the name that the others have for it
     cure = "Check that the main rank has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
     line = reach(host, port, deadline, who, cure)
-    return store or dist.TCPStore(line.getpeername()[0], port, timeout=timedelta(seconds=timeout)), line
+    return store or join_store(line, timeout), line
 
 
 class _Missing(Exception):

@@ -6,8 +6,10 @@ import ipaddress
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -16,7 +18,7 @@ import torch.distributed as dist
 import core
 
 LOOPBACK = "127.0.0.1"
-_NOTICE_SECONDS = 10
+_NOTICE_SECONDS, _ANSWER_SECONDS = 10, 60
 
 
 def is_loopback(address: str) -> bool:
@@ -79,6 +81,23 @@ def reach(host: str, port: int, deadline: float, who: str, cure: str) -> socket.
                 notice = deadline + 1
                 print(f"core: {who} is still waiting for {shown(host, port)} ({error}). {cure}", file=sys.stderr)
             time.sleep(0.05)
+
+
+def join_store(line: socket.socket, timeout: float) -> dist.TCPStore:
+    """The store at the other end. torch would wait for ever, and past Ctrl-C, for another program to answer."""
+    host, port, *_ = line.getpeername()
+    joined: Future[dist.TCPStore] = Future()
+
+    def join() -> None:
+        try:
+            joined.set_result(dist.TCPStore(host, port, timeout=timedelta(seconds=timeout)))
+        except Exception as error:
+            joined.set_exception(error)
+
+    threading.Thread(target=join, daemon=True).start()
+    if not wait([joined], min(max(timeout, 2), _ANSWER_SECONDS)).done:
+        raise core.CoreError(f"Another program seems to listen on {shown(host, port)}. Give the job a free port.")
+    return joined.result()
 
 
 def interface_of(address: str) -> str | None:

@@ -116,9 +116,15 @@ class Sharding:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             computes = name in self._options.get("methods", ()) or any(map(_holds_tensor, (*args, *kwargs.values())))
-            if not computes or model in self._inside or model not in self._calls:
+            if computes and model not in self._inside and model in self._calls:
+                return self._calls[model](method, *args, **kwargs)
+            try:
                 return method(*args, **kwargs)
-            return self._calls[model](method, *args, **kwargs)
+            except RuntimeError as error:
+                if computes or "mixed torch.Tensor and DTensor" not in str(error):
+                    raise
+                cure = f"options={{'fsdp': {{'methods': [{name!r}]}}}}"
+                raise core.CoreError(f"{name} takes no tensor, so it ran on sharded weights. Give {cure}.") from error
 
         return functools.wraps(method, updated=())(call)
 

@@ -53,7 +53,9 @@ class Scheduled(Launched):
         self.job_id = job
         number = zlib.crc32(job.encode()) if number is None else number
         self.main_port = variables.port() or _FIRST_PORT + number % _PORTS
-        one_machine = self.local_world_size == self.world_size
+        one_machine = (
+            len(hosts) == 1 if "local_world_size" in self.unknown else self.local_world_size == self.world_size
+        )
         self.main_address = variables.address() or (LOOPBACK_NAMES[0] if one_machine else next(iter(hosts), None))
         # That host need not hold rank 0: a scheduler sorts its list anew.
         if not one_machine and (main := _among(self.main_address or "", hosts)) and _among(here, hosts):

@@ -47,8 +47,6 @@ class Lsf(Scheduled):
         self.local_world_size = self.world_size if len(hosts) == 1 else self.local_rank + 1
         if variables.text(_LOCAL_SIZE):
             self.local_world_size = variables.rank(_LOCAL_RANK, _LOCAL_SIZE)[1]
-        elif len(hosts) != 1 and self.world_size > 1:  # the last rank must not take itself for one of a single machine
-            self.local_world_size = min(self.local_world_size, self.world_size - 1)
         job, step = variables.number("LSB_JOBID"), variables.text("PMIX_NAMESPACE") or ""
         self.meet_at(variables, hosts, socket.gethostname(), f"{job}.{step}", job * 101 + zlib.crc32(step.encode()))
 

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -128,6 +129,11 @@ class _Agent(LocalElasticAgent):
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
         deadline = time.monotonic() + (_AFTER_INTERRUPT if death_sig == signal.SIGINT else _AFTER_FAILURE)
         try:
+            if death_sig != signal.SIGTERM and self._meeting.nodes > 1 and not self._meeting.loss():
+                text = f"The launcher on {socket.gethostname()} was ended by {death_sig.name}."
+                self._meeting.board.compare_set(
+                    "verdict", "", pack(core.RankError(text, min(self._ranks, default=0), -death_sig))
+                )
             for process in multiprocessing.active_children():
                 os.kill(process.pid or 0, death_sig)
             while multiprocessing.active_children() and time.monotonic() < deadline:

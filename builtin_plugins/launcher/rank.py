@@ -22,7 +22,7 @@ from attrs import field, frozen
 import core
 
 # torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
-LOGGERS = ("torch.distributed.elastic", "torch.multiprocessing.spawn")
+LOGGERS = ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api", "torch.multiprocessing.spawn")
 # Makes a rank write its stack, whatever it is doing. Unhandled, this signal does nothing.
 STACK_SIGNAL = signal.SIGURG
 

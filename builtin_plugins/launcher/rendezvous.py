@@ -20,7 +20,15 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 import core
 from builtin_plugins.distributed.arrival import ROUND
-from builtin_plugins.distributed.network import LOOPBACK, is_loopback, is_this_machine, reach, serve_store, shown
+from builtin_plugins.distributed.network import (
+    LOOPBACK,
+    is_loopback,
+    is_this_machine,
+    join_store,
+    reach,
+    serve_store,
+    shown,
+)
 from builtin_plugins.distributed.watch import is_closed
 
 _NO_SECOND_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
@@ -84,16 +92,19 @@ class SeveralMachines(OneMachine):
     """torchelastic's dynamic rendezvous, over one store that the ranks use too: a job needs one open port to start."""
 
     def __init__(
-        self, timeout: float, nodes: tuple[int, int], place: tuple[str, int], outer: core.Environment | None
+        self,
+        timeout: float,
+        nodes: tuple[int, int],
+        restarts: int,
+        place: tuple[str, int],
+        outer: core.Environment | None,
     ) -> None:
         super().__init__(timeout)
         (self._least, self.most_nodes), (self._host, self._port) = nodes, place
         self._run, self._store = outer.job_id or "core" if outer else "core", self._connect(outer)
-        first = self._store.compare_set(f"{self._run}/nodes", "", ours := f"{nodes[0]}:{nodes[1]}").decode()
-        if first != ours:
-            raise core.CoreError(
-                f"The job at {shown(*place)} has --nodes {first}, and this machine {ours}. Give all the same."
-            )
+        ours = f"--nodes {nodes[0]}:{nodes[1]} --max-restarts {restarts}"
+        if (first := self._store.compare_set(f"{self._run}/flags", "", ours).decode()) != ours:
+            raise core.CoreError(f"The job at {shown(*place)} has {first}, and this machine {ours}. Give all the same.")
         self._inner = DynamicRendezvousHandler.from_backend(
             self._run,
             self._store,
@@ -123,7 +134,7 @@ class SeveralMachines(OneMachine):
         )
         self._line = reach(self._host, port, time.monotonic() + self._timeout, "The launcher", cure)
         self._place = shown(host, port)
-        return store or dist.TCPStore(self._line.getpeername()[0], port, timeout=timedelta(seconds=self._timeout))
+        return store or join_store(self._line, self._timeout)
 
     def next_rendezvous(self) -> RendezvousInfo:
         os.environ[_NO_SECOND_STORE] = "1"
@@ -165,16 +176,11 @@ def choose_rendezvous(job: core.Job, strategy: core.Strategy) -> OneMachine:
             "same devices. Start it once on each machine (srun --ntasks-per-node=1), or start `python SCRIPT` instead."
         )
     if nodes[1] == 1:
-        if job.rendezvous:
-            raise core.CoreError("--rendezvous is for several machines. Add --nodes N, or leave it out.")
         return OneMachine(timeout)
     if job.rendezvous:
-        return SeveralMachines(timeout, nodes, job.rendezvous, None)
-    if launchers == 1 or outer.main_address is None or outer.main_port is None:
-        raise core.CoreError(
-            "Several machines need a place to meet. Give each --rendezvous HOST:PORT, or start core run once on each "
-            "through the scheduler, as with srun --ntasks-per-node=1."
-        )
+        return SeveralMachines(timeout, nodes, job.max_restarts, job.rendezvous, None)
+    if outer.main_address is None or outer.main_port is None:
+        raise core.CoreError(f"{outer.name} does not say where the machines meet. Give each --rendezvous HOST:PORT.")
     if not nodes[0] <= launchers <= nodes[1]:
         raise core.CoreError(f"--nodes contradicts {outer.name}, which has started {launchers}. Leave it out.")
-    return SeveralMachines(timeout, nodes, (outer.main_address, outer.main_port), outer)
+    return SeveralMachines(timeout, nodes, job.max_restarts, (outer.main_address, outer.main_port), outer)

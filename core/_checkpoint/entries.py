@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,11 @@ from torch.utils.data import DataLoader
 
 from core._data.loader import Loader
 from core._errors import CoreError
+
+
+def check_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise CoreError(f"{reprlib.repr(path)} is no path. Give the checkpoint's path first, and then the state.")
 
 
 def kind_of(name: str, item: Any) -> str:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from core._checkpoint.entries import kinds_of
+from core._checkpoint.entries import check_path, kinds_of
 from core._checkpoint.folder import MANIFEST, read_manifest
 from core._checkpoint.optimizers import Optimizers, averaged
 from core._checkpoint.parts import Parts
@@ -26,6 +26,7 @@ from core._errors import CoreError, describe, suggest
 
 
 def load(parts: Parts, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+    check_path(path)
     parts.flush()
     loading, failure = _Loading(parts, Path(path), state), f"Nothing was loaded from {path}"
     if len(set(parts.together(failure, loading.plan))) > 1:
@@ -106,7 +107,10 @@ class _Loading:
     def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
         item, own = self._state.get(name), self._own["entries"].get(name)
         is_torch = kind == "optimizer" or isinstance(item, LRScheduler)
-        if entry["kind"] != kind or (is_torch and entry["class"] != type(item).__name__):
+        if kind == "value" and isinstance(item, Mapping) and hasattr(item, "_metadata"):
+            raise CoreError(f"{name} is a state_dict(), and filling that would not change its model. Pass the model.")
+        is_weights = kind == "model" and entry["kind"] == "value" and entry["class"] in ("dict", "OrderedDict")
+        if (entry["kind"] != kind and not is_weights) or (is_torch and entry["class"] != type(item).__name__):
             raise CoreError(
                 f"It holds a {entry['class']} under {name!r}, and the state a {type(item).__name__}. "
                 f"Pass the same kind of thing as to save, or leave {name!r} out."

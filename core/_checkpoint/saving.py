@@ -11,7 +11,7 @@ import attrs
 from safetensors import SafetensorError
 from torch.optim.lr_scheduler import LRScheduler
 
-from core._checkpoint.entries import kinds_of
+from core._checkpoint.entries import check_path, kinds_of
 from core._checkpoint.folder import Draft
 from core._checkpoint.optimizers import Optimizers
 from core._checkpoint.parts import Parts
@@ -24,6 +24,7 @@ _ONE_FOLDER = "Save to storage that all machines share."
 
 
 def save(parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    check_path(path)
     parts.flush()
     saving, failure = _Saving(parts, path, state), f"Nothing was saved to {path}"
     try:
@@ -62,8 +63,6 @@ class _Saving:
         return encode(value, where, lambda key, tensor: self._writer.add(prefix + key, tensor, own))
 
     def begin(self) -> Any:
-        if not os.fspath(self._path):
-            raise CoreError("The path is empty. Name the checkpoint's folder.")
         self.random = self._parts.randomness.state()
         for name, kind in kinds_of(self._state).items():
             item = self._state[name]

@@ -46,6 +46,11 @@ def read_weights(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
         raise CoreError(f"{path} holds a {type(weights).__name__}. Write it with torch.save(model.state_dict()).")
+    for key, each in weights.items():
+        if hasattr(each, "full_tensor"):
+            raise CoreError(f"{key} in {path} is one rank's rows of a sharded weight. Use rt.save, and `core export`.")
+        if isinstance(each, Mapping) and not key.endswith("_extra_state"):
+            raise CoreError(f"{path} holds more than weights: {list(weights)[:5]}. Save the part with the model alone.")
     return {
         _plain(key): Stored(key, tuple(each.shape), each.dtype, source=each) if _is_dense(each) else each
         for key, each in weights.items()
@@ -64,6 +69,8 @@ def plan_weights(name: str, model: nn.Module, stored: Mapping[str, Any], shards:
     """Check that the weights fit, and return the function that loads them."""
     model = unwrap(model)
     live = model.state_dict(keep_vars=True)
+    if all(key.startswith("module.") for key in stored) and not any(key.startswith("module.") for key in live):
+        stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
     sources = _match(name, live, stored)
     copies, others = {}, {}
     for key, target in live.items():

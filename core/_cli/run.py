@@ -26,6 +26,11 @@ def main(arguments: argparse.Namespace) -> int:
     script.check()
     options, grace = _job_options(arguments), parse_grace(arguments.grace, os.environ)
     selection = Selection(resolve(arguments.flags, os.environ), os.environ).choose(launching=True)
+    if selection.environment.world_size == 1 and ("nodes" in options) != ("rendezvous" in options):
+        raise UsageError(
+            "Several machines need both --nodes N and --rendezvous HOST:PORT, and one needs neither. A scheduler that "
+            "starts core run once on each machine gives both, as srun --ntasks-per-node=1 does."
+        )
     for notice in selection.warnings():
         print(f"core: warning: {notice}", file=sys.stderr)
     with job_folder() as folder:
@@ -52,4 +57,6 @@ def _job_options(arguments: argparse.Namespace) -> dict[str, Any]:
         options["max_restarts"] = int(text)
     if arguments.log_dir is not None:
         options["log_dir"] = os.path.abspath(arguments.log_dir)
-    return {name: value for name, value in options.items() if value not in (0, (1, 1))}
+    if options.get("nodes") == (1, 1):  # a script for any number of machines may give both
+        options = {name: value for name, value in options.items() if name not in ("nodes", "rendezvous")}
+    return {name: value for name, value in options.items() if value != 0}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -18,10 +17,10 @@ from typing import Any
 from attrs import field, frozen
 
 from core._config import Launch, flag
-from core._errors import RankError, UsageError
+from core._errors import UsageError
 from core._launch import signals
 from core._launch.processes import die_with_parent, tie_forked_workers
-from core._launch.reports import Report, first_cause
+from core._launch.reports import STOP_NOTE, Report, first_cause
 from core._selection import Selection
 from core._values import Job
 
@@ -92,9 +91,9 @@ def run_job(
     strategy, launch = selection.strategy, selection.as_launch(flags)
     for name in options:
         if name not in strategy.launch_options:
-            raise UsageError(f"The launcher of {strategy.name} has no {flag(name)}. Leave it out, or use ddp or fsdp.")
+            raise UsageError(f"The launcher of {strategy.name} has no {flag(name)}. Leave that out.")
     os.environ[Launch.VARIABLE] = launch.encode()
-    relay = signals.Relay(grace, (stop := Path(folder, "stop")).touch)
+    stop = Path(folder, STOP_NOTE)
     alone = launch.device_count == 1 and "nodes" not in options and selection.environment.world_size == 1
     job = Job(
         run=_Guarded(task, folder, tracebacks),
@@ -102,15 +101,5 @@ def run_job(
         is_stopping=stop.exists,
         **options,
     )
-    try:
-        with signals.handling(relay):
-            strategy.launch(job)
-    except RankError as error:
-        if relay.expired and relay.received:
-            raise RankError(
-                f"The ranks were still running {grace:g} s after {signal.Signals(relay.received).name}, and were "
-                "killed. Call rt.should_stop() more often, or give them longer with --grace.",
-                error.rank,
-                -relay.received,
-            ) from None
-        raise
+    with signals.handling(signals.Relay(grace, stop)):
+        strategy.launch(job)

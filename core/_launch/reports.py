@@ -16,6 +16,7 @@ from attrs import frozen
 
 from core._errors import PACKAGE_FOLDER, CoreError, RankError, UsageError
 
+STOP_NOTE = "stop"
 # What a rank says when another rank has gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|remote process exited|ncclRemoteError"
@@ -75,6 +76,9 @@ def _is_ours(filename: str) -> bool:
 
 def first_cause(folder: str, alone: bool, rank: int, exit_code: int) -> RankError:
     """`rank` is the one that the launcher saw fail first, which may be a mere effect of another."""
+    if (note := Path(folder, STOP_NOTE)).exists() and note.stat().st_size:
+        sign, _, text = note.read_text().partition(" ")
+        return RankError(text, rank, -int(sign))
     paths = list(Path(folder).glob("report-*.json"))
     reports = [Report(**json.loads(path.read_text())) for path in paths]
     for path in paths:
@@ -94,5 +98,8 @@ def ending(rank: int, exit_code: int) -> str:
     if exit_code >= 0:
         return f"{who} exited with code {exit_code}."
     names = {sign.value: sign.name for sign in signal.Signals}
-    hint = " If nobody sent it, the machine ran out of memory." if exit_code == -signal.SIGKILL else ""
+    hint = {
+        -signal.SIGKILL: " If nobody sent it, the machine ran out of memory.",
+        -signal.SIGABRT: " A back end does that when the ranks make different collective calls; --debug shows them.",
+    }.get(exit_code, "")
     return f"{who} was killed by {names.get(-exit_code, f'signal {-exit_code}')}.{hint}"

@@ -6,9 +6,11 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from core._errors import UsageError
@@ -47,23 +49,28 @@ def reset() -> None:
 
 
 class Relay:
-    def __init__(self, grace: float, on_stop: Callable[[], None]) -> None:
-        self._grace, self._on_stop = grace, on_stop
-        self.received: int | None = None
-        self.expired = False
+    """A signal handler. The file `note` appears with the signal, and gets it and the cause when the time is up."""
+
+    def __init__(self, grace: float, note: Path) -> None:
+        self._grace, self._note = grace, note
+        self._told = False
 
     def __call__(self, sign: int, frame: Any) -> None:
-        if not _send(sign) and self.received is None:  # no rank is running
+        if not _send(sign) and not self._told:  # no rank is running
             raise SystemExit(128 + sign)
-        if self.received is None:
-            self.received = sign
-            self._on_stop()
-            timer = threading.Timer(self._grace, self._expire)
+        if not self._told:
+            self._told = True
+            self._note.touch()
+            timer = threading.Timer(self._grace, self._expire, [sign])
             timer.daemon = True
             timer.start()
 
-    def _expire(self) -> None:
-        self.expired = True
+    def _expire(self, sign: int) -> None:
+        text = (
+            f"The ranks on {socket.gethostname()} were still running {self._grace:g} s after "
+            f"{signal.Signals(sign).name}, and were killed. Call rt.should_stop() more often, or raise --grace."
+        )
+        self._note.write_text(f"{sign} {text}")
         _send(signal.SIGKILL)
 
 

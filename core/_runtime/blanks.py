@@ -29,6 +29,7 @@ class Blanks:
             if tensor.is_meta:
                 self._places.setdefault(id(tensor), []).append((module, name))
                 self._dtype = tensor.dtype if tensor.is_floating_point() else self._dtype
+        self._classes = {module: type(module).__name__ for module in model.modules()}  # sharding renames them
         self._blank = {place for places in self._places.values() for place in places}
 
     def fill_each(self) -> Iterator[nn.Module]:
@@ -68,15 +69,15 @@ class Blanks:
         """Refuse what no checkpoint could restore. Anything else may still be loaded before the first call."""
         for prefix, module in self._model.named_modules() if self._blank else ():
             names = [name for owner, name, _ in slots(module) if owner is module and (owner, name) in self._blank]
-            label = f"{type(self._model).__name__}.{prefix}".rstrip(".")
+            label = f"{self._classes[self._model]}.{prefix}".rstrip(".")
             for name in set(names) & module._non_persistent_buffers_set:
                 if _is_unset(getattr(module, name), self._shards):
                     raise CoreError(
                         f"The buffer {label}.{name} was built on the meta device, nothing sets it, and no checkpoint "
-                        f"holds it. Set it in {type(module).__name__}.reset_parameters(), or build it on the CPU."
+                        f"holds it. Set it in {self._classes[module]}.reset_parameters(), or build it on the CPU."
                     )
             if unset := [name for name in names if _is_unset(getattr(module, name), self._shards)]:
-                _Guard(module, label, unset, self._shards)
+                _Guard(module, label, self._classes[module], unset, self._shards)
 
 
 def _unset(tensor: Tensor) -> Any:
@@ -94,8 +95,8 @@ def _is_unset(tensor: Tensor, shards: Shards) -> bool:
 class _Guard:
     """Stops the first call of a module whose weights nobody has set."""
 
-    def __init__(self, module: nn.Module, label: str, names: list[str], shards: Shards) -> None:
-        self._label, self._names, self._shards = label, names, shards
+    def __init__(self, module: nn.Module, label: str, kind: str, names: list[str], shards: Shards) -> None:
+        self._label, self._kind, self._names, self._shards = label, kind, names, shards
         self._handle = module.register_forward_pre_hook(self, prepend=True)
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
@@ -103,7 +104,7 @@ class _Guard:
             if _is_unset(getattr(module, name), self._shards):
                 raise CoreError(
                     f"{self._label}.{name} was built on the meta device and has no value. Load it with rt.load, or set "
-                    f"it in {type(module).__name__}.reset_parameters()."
+                    f"it in {self._kind}.reset_parameters()."
                 )
         self._handle.remove()
 

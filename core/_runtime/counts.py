@@ -7,6 +7,7 @@ mean over `shared / ranks + local` items: its part of what all ranks know of, an
 
 from __future__ import annotations
 
+import reprlib
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,8 +30,8 @@ def whole_number(count: Any) -> int:
     value = count.item() if hasattr(count, "item") and count.reshape(-1).shape == (1,) else count
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**40 or value % 1:
         raise CoreError(
-            f"count={count!r} is not valid. Give the number of samples or tokens that the loss is the mean of, "
-            "such as (labels != -100).sum()."
+            f"count={reprlib.repr(count)} is not valid. Give the number of samples or tokens that the loss is the "
+            "mean of, such as (labels != -100).sum()."
         )
     return int(value)
 

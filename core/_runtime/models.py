@@ -96,6 +96,10 @@ class Models:
         self._start_alike(tensor for _, tensor in _named_tensors(model))
         return self._strategy.prepare_model(model)
 
+    @property
+    def has_replaced(self) -> bool:
+        return self._placement.has_replaced
+
     def is_behind(self, optimizer: Optimizer) -> bool:
         return any(self._placement.current(each) is not each for each in parameters_of(optimizer))
 

@@ -41,6 +41,11 @@ class Placement:
     def __init__(self) -> None:
         self._successors = WeakIdKeyDictionary()
 
+    @property
+    def has_replaced(self) -> bool:
+        """Something still holds a tensor that has been replaced."""
+        return bool(self._successors)
+
     def current(self, tensor: Tensor) -> Tensor:
         while tensor in self._successors:
             tensor = self._successors[tensor]

@@ -170,6 +170,7 @@ class Runtime:
                 self._training.adopt(item)
             elif isinstance(item, DataLoader | Loader):
                 results[position] = Loader.of(item, self._services, shard)
+        self._training.expect_strangers()
         if self._training.meeting:
             self._training.meeting.watch()
         self._ran(None)

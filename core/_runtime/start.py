@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from core._config import Launch, resolve
+from core._environment import Environment
 from core._errors import CoreError, warn
 from core._runtime.agreement import CheckedWire
 from core._runtime.objects import gather_objects
@@ -26,6 +27,7 @@ def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
 
 def start(selection: Selection, notices: list[str]) -> Wire:
     strategy, config = selection.strategy, selection.config
+    _check_places(selection.environment)
     strategy.setup()
     try:
         if selection.environment.local_rank == 0:
@@ -41,6 +43,16 @@ def start(selection: Selection, notices: list[str]) -> Wire:
         strategy.teardown()
         raise
     return CheckedWire(wire) if config.debug and wire.world_size > 1 else wire
+
+
+def _check_places(environment: Environment) -> None:
+    for names in (("global_rank", "world_size"), ("local_rank", "local_world_size")):
+        rank, size = (getattr(environment, name) for name in names)
+        if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
+            raise CoreError(
+                f"The environment {environment.name!r} has {names[0]}={rank!r} and {names[1]}={size!r}. "
+                "Its plugin has to give an int from 0 to below that size, which is an int too."
+            )
 
 
 def _compare(choices: list[dict[str, Any]]) -> None:

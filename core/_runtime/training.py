@@ -11,6 +11,7 @@ import torch
 from attrs import define
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from core._data.ledger import Ledger
 from core._errors import CoreError, warn
@@ -65,6 +66,7 @@ class Training:
         self._scaled_version: tuple[Tensor, int] | None = None
         self.marks: dict[int, _Marks] = {}  # by the optimizer's id, which is quicker than a weak key
         self._hooks: list[Any] = []
+        self._strangers: weakref.WeakSet[Optimizer] | None = None
 
     def adopt(self, optimizer: Optimizer, place: bool = True) -> None:
         if id(optimizer) in self.marks:
@@ -78,6 +80,18 @@ class Training:
         self._hooks.append(optimizer.register_step_post_hook(self._stepped))
         if not self._plain:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+
+    def expect_strangers(self) -> None:
+        """An optimizer that was never prepared may call `step` itself, on parameters that have been replaced."""
+        if self._strangers is None and self._models.has_replaced and not self._wire.strategy.ranks_share_process:
+            self._strangers = weakref.WeakSet()
+            self._hooks.append(register_optimizer_step_pre_hook(self._before_any_step))
+
+    def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if id(optimizer) not in self.marks and self._strangers is not None and optimizer not in self._strangers:
+            self._strangers.add(optimizer)
+            if self._models.is_behind(optimizer):
+                self._models.follow(optimizer)
 
     def _stepped(self, optimizer: Optimizer, args: Any = None, kwargs: Any = None) -> None:
         self.marks[id(optimizer)].backwards = self.backwards

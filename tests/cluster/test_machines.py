@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import signal
 
 import psutil
 import pytest
@@ -108,3 +109,11 @@ def test_a_meeting_that_does_not_happen_names_its_address(hosts, tmp_path, place
     words = ["--nodes", "2", "--rendezvous", f"{place}:{next(PORTS)}", "--timeout", "2", write(tmp_path / "a.py", "")]
     [line] = hosts[0].run("core", "run", *words, code=1).stderr.splitlines()
     assert message in line
+
+
+def test_ctrl_c_on_one_machine_is_named_on_the_other(hosts, tmp_path):
+    first, second = on_both(hosts, write(tmp_path / "a.py", SIZES), cwd=tmp_path)
+    wait_until((tmp_path / "size-2").exists)
+    psutil.Process(second.pid).children()[0].send_signal(signal.SIGINT)
+    assert finish(second, code=130).stderr == ""
+    assert finish(first, code=130).stderr == "core: The launcher on n2 was ended by SIGINT.\n"
