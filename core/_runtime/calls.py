@@ -90,7 +90,7 @@ class Calls:
             self._randomness.part()
             if self._lazy:
                 self._pacer.before_call()
-        if not self._moves and not self._converts:
+        if not self._converts and (not self._moves or self._are_placed(args, kwargs)):
             return function(*args, **kwargs) if self.precision.mixed is None else self._run(function, args, kwargs)
         given = inputs = args, kwargs
         if self._moves:
@@ -101,6 +101,13 @@ class Calls:
         result = self._run(function, *inputs)
         write_back(copies)
         return result
+
+    def _are_placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """The usual call, with a prepared loader's tensors, needs no walk over a tree."""
+        for value in (*args, *kwargs.values()):
+            if type(value) is not Tensor or value.device != self._device:
+                return False
+        return True
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.precision.mixed is None:

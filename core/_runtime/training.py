@@ -114,6 +114,9 @@ class Training:
             raise CoreError(f"backward takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
         self.backwards += 1
         self.direct &= count is None
+        if self._plain and count is None and not self.counts.in_use:
+            loss.backward(**kwargs)
+            return
         meeting, count = self.meeting, None if count is None else whole_number(count)
         self._weight = self._ledger.weight(not meeting.is_paused, count is not None) if meeting else 1.0
         if self.scale and not self.scaled:  # what is left from before is added to, so it has to be in the same units

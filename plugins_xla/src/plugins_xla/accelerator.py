@@ -6,7 +6,8 @@ import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -92,15 +93,19 @@ class Xla(core.Accelerator):
     def synchronize(self, device: torch.device) -> None:
         import_xla().sync(wait=True)
 
-    def mark_step(self) -> None:
-        import torch_xla
+    @cached_property
+    def _step_calls(self) -> tuple[Callable[[], None], Callable[[str], int | None]]:
         from torch_xla.debug import metrics
 
-        torch_xla.sync()
+        return import_xla().sync, metrics.counter_value
+
+    def mark_step(self) -> None:
+        sync, counter_value = self._step_calls
+        sync()
         if self._recent is not None:
-            before, self._compiles = self._compiles, metrics.counter_value("UncachedCompile") or 0
+            before, self._compiles = self._compiles, counter_value("UncachedCompile") or 0
             self._recent.append(self._compiles > before)
-            if sum(self._recent) >= _TOO_MANY:
+            if self._compiles > before and sum(self._recent) >= _TOO_MANY:
                 self._recent = None
                 warnings.warn(
                     f"XLA has compiled a new graph in {_TOO_MANY} of the last {_WATCHED_STEPS} steps, which is far "
