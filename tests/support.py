@@ -104,7 +104,10 @@ class Ranks:
 
     def _launch(self, size):
         function, name = next(iter(self.cases.values()))[0], next(iter(self.cases))[0]
-        return core.launch(_run_cases, function.__module__, name, devices=size, **self.settings)
+        try:
+            return core.launch(_run_cases, function.__module__, name, devices=size, **self.settings)
+        except core.CoreError as error:  # once, and not again for each case
+            return [dict.fromkeys(self.cases, str(error))]
 
 
 def _run_cases(outer, module, name):

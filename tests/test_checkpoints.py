@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ import pathlib
 import random
 import shutil
 import sys
+import weakref
 
 import numpy
 import pytest
@@ -349,3 +351,17 @@ def test_habits_from_elsewhere_work_or_name_the_cure(rt, tmp_path):
     ]:
         with pytest.raises(core.CoreError, match=message):
             rt.load(*arguments)
+
+
+def test_saving_and_loading_hold_on_to_nothing(rt, tmp_path):
+    state = started(rt)
+    loader = weakref.ref(state["loader"])
+    gc.disable()
+    try:
+        rt.save(tmp_path, state)
+        rt.load(tmp_path, state)
+        del state
+        assert loader() is None
+        assert str(tmp_path) not in pathlib.Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()

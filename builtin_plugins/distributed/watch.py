@@ -121,7 +121,9 @@ class Watch:
                 if arrival.server == self._rank or not self._cause:  # all have to hear of it before the store goes
                     answers = self._call_roll()
                 if not self._cause and answers and not is_closed(arrival.line):
-                    found = describe_loss(answers, arrival.hosts) or describe_hang(answers, arrival.hosts, self._timeout)
+                    found = describe_loss(answers, arrival.hosts) or describe_hang(
+                        answers, arrival.hosts, self._timeout
+                    )
                     self._store.compare_set("cause", "", pack(core.RankError(*found) if found else failure))
                     self._cause = unpack(self._store, "cause")
                     if arrival.server == self._rank:

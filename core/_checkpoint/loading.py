@@ -28,7 +28,15 @@ from core._errors import CoreError, describe, suggest
 def load(parts: Parts, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
     check_path(path)
     parts.flush()
-    loading, failure = _Loading(parts, Path(path), state), f"Nothing was loaded from {path}"
+    loading = _Loading(parts, Path(path), state)
+    try:
+        _load(parts, loading, path)
+    finally:
+        vars(loading).clear()  # its steps refer to it, so the mapped files would stay open until a garbage collection
+
+
+def _load(parts: Parts, loading: _Loading, path: object) -> None:
+    failure = f"Nothing was loaded from {path}"
     if len(set(parts.together(failure, loading.plan))) > 1:
         raise CoreError(f"{failure}. The ranks see different checkpoints there. Copy one to every machine.")
     try:
