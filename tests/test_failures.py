@@ -46,7 +46,8 @@ def test_a_hang_names_who_waits_and_where_the_missing_rank_is(tmp_path, case):
 def test_without_a_launcher_a_hang_is_reported_once_and_ends_every_rank(tmp_path):
     results = by_hand(script(tmp_path, "rt.barrier() if rt.global_rank else time.sleep(99)", "timeout=8"), {}, {}, {})
     assert [each.returncode for each in results] == [1, 1, 1]
-    [report] = [each.stderr for each in results if each.stderr]
+    report, *others = sorted((each.stderr for each in results), key=len, reverse=True)
+    assert others == ["", ""]
     assert "Waiting: ranks 1, 2" in report
     assert "Missing: rank 0" in report
 

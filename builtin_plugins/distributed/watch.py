@@ -71,6 +71,7 @@ class Watch:
     def _listen(self) -> None:
         if (roll := self._store.add("roll", 0)) > self._answered:
             if self._job.check(["hang"]):
+                time.sleep(4 * self._pause if self._arrival.server == self._rank else 0)  # until all have heard of it
                 _exit()
             self._cause = unpack(self._store, "cause")
             answer = self._answer()
@@ -104,7 +105,7 @@ class Watch:
         report = pack(core.RankError(*found))
         if self._job.compare_set("hang", "", report).decode() == report:
             self._store.add("roll", 1)
-            time.sleep(2 * self._pause)  # the others end first, so that this is the last thing on the screen
+            time.sleep(5 * self._pause)  # the others end first, so that this is the last thing on the screen
             if ROUND not in os.environ:  # our launcher prints it itself
                 print(f"core: {found[0]}", file=sys.stderr)
         _exit()
