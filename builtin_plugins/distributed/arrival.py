@@ -51,13 +51,15 @@ class Arrival:
     interface: str | None
 
 
+def listens(environment: core.Environment) -> bool:
+    return environment.global_rank == 0 if environment.listens is None else environment.listens
+
+
 def arrive(strategy: core.Strategy, backend: str) -> Arrival:
     """Wait for all ranks."""
     environment, deadline = strategy.environment, time.monotonic() + strategy.config.timeout
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    serves = not launcher_serves and (
-        environment.global_rank == 0 if environment.listens is None else environment.listens
-    )
+    serves = not launcher_serves and listens(environment)
     job = f"core/{os.environ.get(ROUND) or environment.job_id + '/' + os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
     while True:
         try:
@@ -80,7 +82,7 @@ def arrive(strategy: core.Strategy, backend: str) -> Arrival:
                 raise
     for rank, record in enumerate(records):
         if record["backend"] != records[0]["backend"]:
-            _leave_last(store, serves, len(records))
+            leave_last(store, serves, len(records))
             raise core.CoreError(
                 f"The ranks differ: rank 0 has accelerator={records[0]['accelerator']!r}, and rank {rank} has "
                 f"accelerator={record['accelerator']!r}. Give all of them the same. See `core list-plugins`."
@@ -137,8 +139,8 @@ def _sign_in(store: dist.Store, strategy: core.Strategy, ours: dict[str, str], d
     return [json.loads(value) for value in store.multi_get(keys)]
 
 
-def _leave_last(store: dist.Store, serves: bool, size: int) -> None:
-    """The others still need the store to learn what this rank has."""
+def leave_last(store: dist.Store, serves: bool, size: int) -> None:
+    """Whoever holds the store goes last, when the others have read how things have ended."""
     deadline = time.monotonic() + 2
     store.add("leaving", 1)
     while serves and store.add("leaving", 0) < size and time.monotonic() < deadline:

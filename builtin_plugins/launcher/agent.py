@@ -25,6 +25,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 import core
+from builtin_plugins.distributed.arrival import leave_last
 from builtin_plugins.distributed.watch import pack, unpack
 from builtin_plugins.launcher.output import Output
 from builtin_plugins.launcher.rank import LOGGERS, STACK_SIGNAL, RankMain, stack_file
@@ -145,13 +146,10 @@ class _Agent(LocalElasticAgent):
         self._output.close()
 
     def leave(self) -> None:
-        """The launcher that holds the store goes last, when the others have read how the job has ended."""
-        meeting, deadline = self._meeting, time.monotonic() + 2
+        meeting = self._meeting
         meeting.shutdown()
         if meeting.nodes > 1 and not meeting.loss():
-            meeting.board.add("left", 1)
-            while meeting.serves and meeting.board.add("left", 0) < meeting.nodes and time.monotonic() < deadline:
-                time.sleep(0.02)
+            leave_last(meeting.board, meeting.serves, meeting.nodes)
 
 
 def launch(job: core.Job, strategy: core.Strategy) -> None:

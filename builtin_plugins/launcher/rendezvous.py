@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 import core
-from builtin_plugins.distributed.arrival import ROUND
+from builtin_plugins.distributed.arrival import ROUND, listens
 from builtin_plugins.distributed.network import (
     LOOPBACK,
     is_loopback,
@@ -119,7 +119,7 @@ class SeveralMachines(OneMachine):
 
     def _connect(self, outer: core.Environment | None) -> dist.Store:
         host, port, store = self._host, self._port, None
-        if is_this_machine(host) if not outer else outer.global_rank == 0 if outer.listens is None else outer.listens:
+        if listens(outer) if outer else is_this_machine(host):
             try:
                 store = serve_store(host, port, self._timeout)
             except OSError as error:

@@ -56,8 +56,7 @@ class Optimizers:
         self._models, self._training, self._shards = models, training, models.shards
 
     def describe(self, optimizer: Optimizer) -> list[list[Any]]:
-        if self._models.is_behind(optimizer):  # it was never prepared, and has not stepped yet
-            self._models.follow(optimizer)
+        self._models.catch_up(optimizer)
         return [[[list(each.shape), each.dtype] for each in group["params"]] for group in optimizer.param_groups]
 
     def plan(self, name: str, optimizer: Optimizer, stored: Any, described: list[list[Any]]) -> Callable[[], None]:

@@ -33,7 +33,7 @@ def save(parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -
         written = parts.together(failure, lambda: saving.write(token, is_first))
         parts.together(failure, lambda: saving.commit(written))
     except CoreError:
-        if saving.draft and parts.wire.rank == 0:
+        if saving.draft:
             saving.draft.abandon()
         raise
     if parts.wire.strategy.accelerator.lazy:  # each graph moves its generator on, and the exchanges above ran some

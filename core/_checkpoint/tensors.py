@@ -79,8 +79,8 @@ class Writer:
 
     def _pieces(self) -> Iterator[tuple[str, Tensor, int]]:
         for key, local, start in self._rows:
-            if _bytes(local) > FILE_BYTES:
-                step = max(1, FILE_BYTES // _bytes(local[0]))
+            if local.nbytes > FILE_BYTES:
+                step = max(1, FILE_BYTES // local[0].nbytes)
                 yield from ((key, local[at : at + step], start + at) for at in range(0, len(local), step))
             elif local.numel():
                 yield key, local, start
@@ -89,7 +89,7 @@ class Writer:
         held: dict[str, Tensor] = {}
         size = 0
         for key, piece, start in self._pieces():
-            if held and (key in held or size + _bytes(piece) > FILE_BYTES):
+            if held and (key in held or size + piece.nbytes > FILE_BYTES):
                 self._flush(folder, held)
                 size = 0
             piece = piece.cpu().resolve_conj().resolve_neg()
@@ -97,7 +97,7 @@ class Writer:
             held[key] = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
             if piece.dtype not in _NATIVE:
                 held[key] = held[key].reshape(-1).view(torch.uint8).reshape(*piece.shape, -1)
-            size += _bytes(piece)
+            size += piece.nbytes
             stop = start + (len(piece) if piece.dim() else 1)
             self.tensors[key]["parts"].append({"file": self._name, "start": start, "stop": stop})
         if held:
@@ -112,10 +112,6 @@ class Writer:
         held.clear()
         sync(path)
         self.files[path.name] = {"bytes": path.stat().st_size, "sha256": _file_checksum(path)}
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def is_whole(record: Mapping[str, Any]) -> bool:
@@ -137,7 +133,7 @@ class Reader:
             if (size := path.stat().st_size) != record["bytes"]:
                 raise CoreError(f"{path} has {size} bytes in place of {record['bytes']}. Restore it from a copy.")
 
-    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+    def verify(self, rank: int, ranks: int) -> None:
         """Check this rank's share of the files. Those that it reads are checked when it does."""
         self.check_sizes()
         for name in list(self._files)[rank::ranks]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from core._checkpoint.tensors import dtype_name, dtype_named
+from core._checkpoint.weights import materialise
 from core._errors import CoreError
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -104,12 +105,14 @@ def decode(node: Any, fetch: Callable[[str, bool, Any], Any], like: Any = None) 
     if tag in _NAMESPACES:
         return _NAMESPACES[tag](**pairs(content))
     if tag == "numpy":
-        data = _whole(fetch(content[2], False, None)).numpy().tobytes()
+        data = materialise(fetch(content[2], False, None)).numpy().tobytes()
         array = numpy.frombuffer(data, content[0]).copy() if data else numpy.zeros(content[1] or (), content[0])
         return array.reshape(())[()] if content[1] is None else array.reshape(content[1])
     if tag == "sparse":
         indices, values, shape = items(content)
-        return torch.sparse_coo_tensor(_whole(indices), _whole(values), shape, check_invariants=True).coalesce()
+        return torch.sparse_coo_tensor(
+            materialise(indices), materialise(values), shape, check_invariants=True
+        ).coalesce()
     simple: dict[str, Callable[[], Any]] = {
         "defaultdict": lambda: collections.defaultdict(_FACTORIES[content[0]], pairs(content[1])),
         "deque": lambda: collections.deque(items(content[1]), content[0]),
@@ -122,8 +125,3 @@ def decode(node: Any, fetch: Callable[[str, bool, Any], Any], like: Any = None) 
         "path": lambda: pathlib.Path(content),
     }
     return simple[tag]()
-
-
-def _whole(fetched: Any) -> Tensor:
-    tensor: Tensor = fetched if isinstance(fetched, Tensor) else fetched.whole()
-    return tensor

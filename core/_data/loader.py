@@ -90,6 +90,9 @@ class Loader:
         agreed: int = rows[0][0]
         return agreed
 
+    def _order_seed(self) -> int:
+        return self._seed if self._progress.seed is None else self._progress.seed
+
     def __len__(self) -> int:
         return self._reader.length()
 
@@ -107,8 +110,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The order's seed, the epoch, and how far a pass under way has got. One left by `break` is under way."""
-        seed = self._seed if self._progress.seed is None else self._progress.seed
-        return {"seed": seed, **self._progress.state(self._loader), "layout": self._reader.layout()}
+        return {"seed": self._order_seed(), **self._progress.state(self._loader), "layout": self._reader.layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Let the next pass finish the one that was under way."""
@@ -119,8 +121,7 @@ class Loader:
         self._services.randomness.part()
         progress = self._progress
         reading = progress.begin(self._loader)
-        seed = self._seed if progress.seed is None else progress.seed
-        batches = self._reader.read(seed, reading.epoch, reading.position)
+        batches = self._reader.read(self._order_seed(), reading.epoch, reading.position)
         progress.note(self._loader)
         return self._hand_out(batches, reading)
 

@@ -61,7 +61,8 @@ def _environ() -> dict[str, str]:
 
 
 def plan(settings: Mapping[str, Any]) -> Selection:
-    return Selection(resolve(settings, _environ()), _environ()).choose(launching=True)
+    environ = _environ()
+    return Selection(resolve(settings, environ), environ).choose(launching=True)
 
 
 def has_ranks(selection: Selection) -> bool:

@@ -100,8 +100,10 @@ class Models:
     def has_replaced(self) -> bool:
         return self._placement.has_replaced
 
-    def is_behind(self, optimizer: Optimizer) -> bool:
-        return any(self._placement.current(each) is not each for each in parameters_of(optimizer))
+    def catch_up(self, optimizer: Optimizer) -> None:
+        """`follow`, for an optimizer that was never prepared and still holds replaced parameters."""
+        if any(self._placement.current(each) is not each for each in parameters_of(optimizer)):
+            self.follow(optimizer)
 
     def follow(self, optimizer: Optimizer) -> None:
         """Point an optimizer at the parameters that have taken the place of its own."""

@@ -29,7 +29,6 @@ from core._values import StepResult
 
 Closure = Callable[[], Any]
 StepHook = Callable[[Optimizer, Closure | None, Mapping[str, Any]], StepResult]
-_AS_IT_IS = nullcontext()
 
 
 class _Overflow(Exception):
@@ -90,8 +89,7 @@ class Training:
     def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if id(optimizer) not in self.marks and self._strangers is not None and optimizer not in self._strangers:
             self._strangers.add(optimizer)
-            if self._models.is_behind(optimizer):
-                self._models.follow(optimizer)
+            self._models.catch_up(optimizer)
 
     def _stepped(self, optimizer: Optimizer, args: Any = None, kwargs: Any = None) -> None:
         self.marks[id(optimizer)].backwards = self.backwards
@@ -142,7 +140,7 @@ class Training:
             factor *= self.scale.value
         if factor != 1:
             loss = (loss.float() if loss.dtype in HALVES else loss) * factor
-        with _only_finite(loss) if factor == 0 else _AS_IT_IS:
+        with _only_finite(loss) if factor == 0 else nullcontext():
             if self.meeting:
                 self.meeting.backward(loss, kwargs)
             else:
