@@ -11,7 +11,7 @@ import sys
 def main() -> int:
     spec = importlib.util.find_spec("core")
     found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
-    if found and not os.path.exists(os.path.join(found, "_hookspecs.py")):
+    if found and not os.path.exists(os.path.join(found, "_contracts", "hookspecs.py")):
         print(f"core: {found} shadows the core library. Rename it, or take it off PYTHONPATH.", file=sys.stderr)
         return 1
     code: int = importlib.import_module("core.__main__").main()

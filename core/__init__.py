@@ -3,13 +3,13 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from core._accelerator import Accelerator
-from core._config import Config
-from core._environment import Environment
-from core._errors import CoreError, CoreWarning, RankError
-from core._hookspecs import hookimpl
-from core._strategy import Strategy
-from core._values import Decline, Group, Job, Offer, StepResult
+from core._contracts.accelerator import Accelerator
+from core._contracts.config import Config
+from core._contracts.environment import Environment
+from core._contracts.errors import CoreError, CoreWarning, RankError
+from core._contracts.hookspecs import hookimpl
+from core._contracts.strategy import Strategy
+from core._contracts.values import Decline, Group, Job, Offer, StepResult
 
 __all__ = [
     "Accelerator",
@@ -31,12 +31,12 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from core._launch.function import launch
-    from core._runtime.runtime import Runtime
+    from core._runtime import Runtime
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that `import core` does not import torch.
-        homes = {"Runtime": "core._runtime.runtime", "launch": "core._launch.function"}
+        homes = {"Runtime": "core._runtime", "launch": "core._launch.function"}
         if name == "testing":
             return _import_module("core.testing")
         if name not in homes:

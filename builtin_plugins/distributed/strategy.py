@@ -53,7 +53,7 @@ class ProcessGroupStrategy(core.Strategy):
             undo.pop_all()
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
-        return self._world.watch.share_failure(failure, is_effect) if self._world.watch else None
+        return self._world.watchdog.share_failure(failure, is_effect) if self._world.watchdog else None
 
     def teardown(self) -> None:
         self._world.leave()

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import core
-from builtin_plugins.distributed.arrival import arrive
 from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
-from builtin_plugins.distributed.watch import MARGIN_SECONDS, Watch
+from builtin_plugins.distributed.rendezvous import join_ranks
+from builtin_plugins.distributed.watchdog import MARGIN_SECONDS, Watchdog
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
 # gloo's all-reduce takes several round trips whatever the size. A gather takes one, and each rank can add up the rest.
@@ -39,11 +39,11 @@ class World:
         self._made = 0
         self._interface: str | None = None
         self._gather_all: Callable[[Tensor, Tensor], Any] | None = None
-        self.watch: Watch | None = None
+        self.watchdog: Watchdog | None = None
         backend = "gloo" if self._staged else str(accelerator.distributed_backend)
         self._is_gloo = backend == "gloo"
         self._adopted = dist.is_available() and dist.is_initialized()
-        arrival = arrive(strategy, backend) if self._size > 1 and not self._adopted else None
+        rendezvous = join_ranks(strategy, backend) if self._size > 1 and not self._adopted else None
         bind()
         self._device = strategy.device
         if self._adopted:
@@ -56,10 +56,10 @@ class World:
                 f"Accelerator {accelerator.name!r} needs the torch.distributed back end {backend!r}, which this torch "
                 f"({torch.__version__}) lacks. Install a build that has it, or the vendor's package that adds it."
             )
-        self._interface = arrival.interface if arrival else interface_of(LOOPBACK)
+        self._interface = rendezvous.interface if rendezvous else interface_of(LOOPBACK)
         if self._interface and self._interface == interface_of(LOOPBACK):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", self._interface)  # read at the first collective
-        store = arrival.store if arrival else dist.HashStore()
+        store = rendezvous.store if rendezvous else dist.HashStore()
         excepthook = sys.excepthook  # torch puts in a hook of its own, one more for each group
         with gloo_on(self._interface):
             dist.init_process_group(
@@ -68,8 +68,8 @@ class World:
         sys.excepthook = excepthook
         if self._is_gloo:  # past torch's checks of the arguments, which take a tenth as long as a small gather
             self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
-        if arrival:
-            self.watch = Watch(strategy, arrival, self._count_calls)
+        if rendezvous:
+            self.watchdog = Watchdog(strategy, rendezvous, self._count_calls)
 
     def _count_calls(self) -> dict[str, int]:
         try:
@@ -93,9 +93,9 @@ class World:
 
     def leave(self) -> None:
         self._gather_all = None
-        if self.watch:
-            self.watch.close()
-            self.watch = None
+        if self.watchdog:
+            self.watchdog.close()
+            self.watchdog = None
         if dist.is_initialized():
             if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
                 dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective

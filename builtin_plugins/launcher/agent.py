@@ -25,8 +25,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 import core
-from builtin_plugins.distributed.arrival import leave_last
-from builtin_plugins.distributed.watch import pack, unpack
+from builtin_plugins.distributed.rendezvous import leave_last
+from builtin_plugins.distributed.watchdog import pack, unpack
 from builtin_plugins.launcher.output import Output
 from builtin_plugins.launcher.rank import LOGGERS, STACK_SIGNAL, RankMain, stack_file
 from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous

@@ -19,7 +19,6 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 import core
-from builtin_plugins.distributed.arrival import ROUND, listens
 from builtin_plugins.distributed.network import (
     LOOPBACK,
     is_loopback,
@@ -29,7 +28,8 @@ from builtin_plugins.distributed.network import (
     serve_store,
     shown,
 )
-from builtin_plugins.distributed.watch import is_closed
+from builtin_plugins.distributed.rendezvous import ROUND, listens
+from builtin_plugins.distributed.watchdog import is_closed
 
 _NO_SECOND_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 # With MIN:MAX nodes, how long the least number waits for more. A machine that is silent for as long counts as lost.

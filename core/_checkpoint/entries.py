@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from core._contracts.errors import CoreError
 from core._data.loader import Loader
-from core._errors import CoreError
 
 
 def check_path(path: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from attrs import frozen
 
-from core._errors import CoreError, describe
+from core._contracts.errors import CoreError, describe
 
 FORMAT, VERSION = "core-checkpoint", 1
 MANIFEST = "manifest.json"

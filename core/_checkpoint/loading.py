@@ -21,8 +21,8 @@ from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import Reader
 from core._checkpoint.values import decode
 from core._checkpoint.weights import plan_weights, read_weights
+from core._contracts.errors import CoreError, describe, suggest
 from core._data.loader import check_resumable
-from core._errors import CoreError, describe, suggest
 
 
 def load(parts: Parts, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ def malformed(path: Path) -> Iterator[None]:
 class _Loading:
     def __init__(self, parts: Parts, path: Path, state: MutableMapping[str, Any]) -> None:
         self._parts, self._path, self._state = parts, path, state
-        self._shards, self._wire = parts.models.shards, parts.wire
+        self._shards, self._comm = parts.models.shards, parts.comm
         self._objects: list[tuple[str, Any, Any]] = []
         self._undo: list[tuple[Any, Any]] = []
         self._steps: list[Callable[[], Any]] = []
@@ -77,10 +77,10 @@ class _Loading:
         content = read_manifest(self._path)
         with malformed(self._path):
             self._reader, self._ranks, entries = Reader(self._path, content), content["ranks"], content["entries"]
-            self._reader.verify(self._wire.rank, self._wire.world_size)
-            self._has_own = self._wire.rank < len(self._ranks)
-            self._same_size = len(self._ranks) == self._wire.world_size
-            self._own = self._ranks[self._wire.rank if self._has_own else 0]
+            self._reader.verify(self._comm.rank, self._comm.world_size)
+            self._has_own = self._comm.rank < len(self._ranks)
+            self._same_size = len(self._ranks) == self._comm.world_size
+            self._own = self._ranks[self._comm.rank if self._has_own else 0]
             for name in kinds:
                 if name not in entries:
                     raise CoreError(f"It holds nothing named {name!r}. {suggest(name, entries)}")
@@ -110,7 +110,7 @@ class _Loading:
             tensor = torch.empty_like(like.detach(), dtype=stored.dtype)
             stored.rows_for(like, self._shards).copy_to(self._shards.rows(tensor)[0])
             return tensor
-        return stored.whole().to(like.device if isinstance(like, Tensor) else self._wire.device if on_device else "cpu")
+        return stored.whole().to(like.device if isinstance(like, Tensor) else self._comm.device if on_device else "cpu")
 
     def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
         item, own = self._state.get(name), self._own["entries"].get(name)
@@ -139,7 +139,7 @@ class _Loading:
             self._plan_value(name, item, decode(entry["state"], self._tensor, item))
 
     def _plan_optimizer(self, name: str, optimizer: Any, entry: Mapping[str, Any]) -> None:
-        optimizers, meeting = Optimizers(self._parts.models, self._parts.training), self._parts.training.meeting
+        optimizers, reducer = Optimizers(self._parts.models, self._parts.training), self._parts.training.reducer
         stored = self._stored(entry["state"])
         if {"state", "param_groups"} <= set(stored):
             self._steps.append(optimizers.plan(name, optimizer, stored, self._stored(entry["parameters"])))
@@ -147,9 +147,9 @@ class _Loading:
             self._objects.append((name, optimizer, decode(entry["state"], self._tensor, optimizer.state_dict())))
         if name not in self._own["entries"]:
             unused = self._stored(entry.get("unused"))
-        elif self._same_size and meeting and not self._shards.in_use:
+        elif self._same_size and reducer and not self._shards.in_use:
             unused = self._stored(self._own["entries"][name])
-            self._steps.append(lambda: setattr(meeting, "pending", True))
+            self._steps.append(lambda: setattr(reducer, "pending", True))
         else:
             unused = averaged([self._stored(rank["entries"][name]) for rank in self._ranks])
         self._steps.append(optimizers.plan_gradients(optimizer, unused))
@@ -172,9 +172,9 @@ class _Loading:
         training.scaled = training.counts.unshared = False
         if training.scale and scale:
             training.scale.value, training.scale.clean_steps = scale["value"], scale["clean_steps"]
-        if training.meeting:
-            training.meeting.pending = False
-            training.meeting.count += 1
+        if training.reducer:
+            training.reducer.pending = False
+            training.reducer.count += 1
 
     def load_objects(self) -> None:
         """These go first, because only they know whether their state fits."""

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from core._checkpoint.tensors import Stored
 from core._checkpoint.weights import materialise
-from core._errors import CoreError
-from core._runtime.counts import Window
-from core._runtime.models import Models
-from core._runtime.placement import parameters_of
-from core._runtime.shards import Shards
-from core._runtime.training import Training
-from core._runtime.trees import map_tree
+from core._contracts.errors import CoreError
+from core._distributed.shards import Shards
+from core._model.models import Models
+from core._model.placement import parameters_of
+from core._training.counts import Window
+from core._training.training import Training
+from core._utils.trees import map_tree
 
 # These choose a kernel for the device at hand, and say nothing about the training.
 _KERNEL_OPTIONS = ("capturable", "foreach", "fused")

@@ -7,24 +7,24 @@ from typing import Any, TypeVar
 
 from attrs import frozen
 
-from core._errors import CoreError, describe
-from core._runtime.calls import Pacer
-from core._runtime.models import Models
-from core._runtime.objects import gather_objects
-from core._runtime.randomness import Randomness
-from core._runtime.training import Training
-from core._runtime.wire import Wire
+from core._contracts.errors import CoreError, describe
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
+from core._distributed.randomness import Randomness
+from core._model.calls import StepMarker
+from core._model.models import Models
+from core._training.training import Training
 
 T = TypeVar("T")
 
 
 @frozen
 class Parts:
-    wire: Wire
+    comm: Communicator
     models: Models
     training: Training
     randomness: Randomness
-    pacer: Pacer
+    marker: StepMarker
 
     def together(self, failure: str, step: Callable[[], T]) -> list[T]:
         """Run `step` on every rank, and return all results. If it raises anywhere, raise everywhere."""
@@ -34,7 +34,7 @@ class Parts:
             result = step()
         except Exception as error:
             cause, problem = error, str(error) if isinstance(error, CoreError) else f"{describe(error)}."
-        rows = gather_objects(self.wire, (problem, result))
+        rows = gather_objects(self.comm, (problem, result))
         if failed := [rank for rank, (each, _) in enumerate(rows) if each]:
             where = f" on rank {failed[0]}" if len(failed) < len(rows) else ""
             raise CoreError(f"{failure}{where}. {rows[failed[0]][0]}") from (
@@ -44,5 +44,5 @@ class Parts:
 
     def flush(self) -> None:
         """Run a lazy device's pending work on all ranks, so that one alone can read a tensor."""
-        if self.wire.strategy.accelerator.lazy:
-            self.pacer.cut()
+        if self.comm.strategy.accelerator.lazy:
+            self.marker.cut()

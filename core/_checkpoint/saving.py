@@ -18,7 +18,7 @@ from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import Writer, is_whole
 from core._checkpoint.values import encode
 from core._checkpoint.weights import weights_of
-from core._errors import CoreError, describe
+from core._contracts.errors import CoreError, describe
 
 _ONE_FOLDER = "Save to storage that all machines share."
 
@@ -36,8 +36,8 @@ def save(parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -
         if saving.draft:
             saving.draft.abandon()
         raise
-    if parts.wire.strategy.accelerator.lazy:  # each graph moves its generator on, and the exchanges above ran some
-        parts.wire.strategy.accelerator.set_rng_state(parts.wire.device, saving.random["device"])
+    if parts.comm.strategy.accelerator.lazy:  # each graph moves its generator on, and the exchanges above ran some
+        parts.comm.strategy.accelerator.set_rng_state(parts.comm.device, saving.random["device"])
 
 
 def _check_alike(plans: list[Any]) -> None:
@@ -52,7 +52,7 @@ def _check_alike(plans: list[Any]) -> None:
 
 class _Saving:
     def __init__(self, parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
-        self._parts, self._path, self._state, self._rank = parts, path, state, parts.wire.rank
+        self._parts, self._path, self._state, self._rank = parts, path, state, parts.comm.rank
         self._writer = Writer(parts.models.shards, self._rank)
         self._entries: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
@@ -85,12 +85,12 @@ class _Saving:
         if kind == "model":
             weights, buffers = weights_of(item), set(map(id, item.buffers()))
             own = {key: each for key, each in weights.items() if id(each) in buffers}
-            return {"state": weights}, None if parts.wire.strategy.syncs_buffers else own
+            return {"state": weights}, None if parts.comm.strategy.syncs_buffers else own
         if kind == "optimizer":
-            optimizers, meeting = Optimizers(parts.models, parts.training), parts.training.meeting
+            optimizers, reducer = Optimizers(parts.models, parts.training), parts.training.reducer
             shared = {"parameters": optimizers.describe(item), "state": item.state_dict()}
             unused = optimizers.unused_gradients(item)
-            return (shared, unused) if meeting and meeting.pending else (shared | {"unused": unused}, None)
+            return (shared, unused) if reducer and reducer.pending else (shared | {"unused": unused}, None)
         if kind in ("loader", "generator"):
             return {}, item.state_dict() if kind == "loader" else item.get_state()
         if isinstance(item, LRScheduler):  # the script gives it its functions again

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from core._checkpoint.folder import sync
-from core._errors import CoreError
-from core._runtime.shards import Shards
+from core._contracts.errors import CoreError
+from core._distributed.shards import Shards
 
 FILE_BYTES = 256 * 2**20  # also the most that a save copies to the host at once
 _FILE = re.compile(r"rank-\d+-\d+\.safetensors")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from core._checkpoint.tensors import dtype_name, dtype_named
 from core._checkpoint.weights import materialise
-from core._errors import CoreError
+from core._contracts.errors import CoreError
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict, "counter": collections.Counter}

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from core._checkpoint.tensors import Stored
-from core._errors import CoreError, describe
-from core._runtime.shards import Shards
-from core._runtime.trees import map_tree
-from core._runtime.view import unwrap
+from core._contracts.errors import CoreError, describe
+from core._distributed.shards import Shards
+from core._model.view import unwrap
+from core._utils.trees import map_tree
 
 
 def _plain(key: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from core._checkpoint.folder import read_manifest, sync
-from core._errors import CoreError, UsageError, describe, suggest
+from core._contracts.errors import CoreError, UsageError, describe, suggest
 
 
 def main(arguments: argparse.Namespace) -> int:

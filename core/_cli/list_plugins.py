@@ -9,12 +9,12 @@ import sys
 from typing import Any
 
 from core._cli.output import DIM, GREEN, RED, YELLOW, Printer, reserved_stdout
-from core._config import resolve
-from core._errors import CoreError
+from core._contracts.config import resolve
+from core._contracts.errors import CoreError
+from core._contracts.values import Decline
 from core._launch.script import shadow_in
-from core._ranking import Ranking
-from core._selection import Selection
-from core._values import Decline
+from core._plugins.ranking import Ranking
+from core._plugins.selection import Selection
 
 _RANKINGS = {"accelerator": "accelerators", "environment": "environments", "strategy": "strategies"}
 

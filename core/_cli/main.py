@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
-from core._config import FLAG_SETTINGS, MEMORY_FORMATS, PRECISIONS, flag, parse_settings
-from core._discovery import core_version
-from core._errors import CoreError, RankError, UsageError, nearest
+from core._contracts.config import FLAG_SETTINGS, MEMORY_FORMATS, PRECISIONS, flag, parse_settings
+from core._contracts.errors import CoreError, RankError, UsageError, nearest
+from core._plugins.discovery import core_version
 
 _SETTINGS_HELP = {
     "accelerator": ("NAME", "use this accelerator in place of the best one"),

@@ -10,10 +10,10 @@ from pathlib import Path
 from string import Template
 
 from core._cli.output import reserved_stdout
-from core._config import Config
-from core._discovery import core_version
-from core._errors import CoreError, UsageError
-from core._selection import Selection
+from core._contracts.config import Config
+from core._contracts.errors import CoreError, UsageError
+from core._plugins.discovery import core_version
+from core._plugins.selection import Selection
 
 _TEMPLATES = Path(__file__).with_name("scaffold")
 

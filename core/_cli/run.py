@@ -8,12 +8,12 @@ import re
 import sys
 from typing import Any
 
-from core._config import resolve
-from core._errors import UsageError
+from core._contracts.config import resolve
+from core._contracts.errors import UsageError
 from core._launch.jobs import job_folder, run_job
 from core._launch.script import Script
 from core._launch.signals import parse_grace
-from core._selection import Selection
+from core._plugins.selection import Selection
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -10,11 +10,11 @@ import torch
 from attrs import define
 from torch.utils.data import DataLoader
 
+from core._contracts.errors import CoreError
+from core._contracts.strategy import Strategy
 from core._data.order import Order, Share, Step
 from core._data.workers import Seeded, variant
-from core._errors import CoreError
-from core._runtime.randomness import derive, drawn_apart, seed_host
-from core._strategy import Strategy
+from core._utils.seeds import derive, drawn_apart, seed_host
 
 
 @define

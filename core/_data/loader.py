@@ -12,28 +12,29 @@ import torch
 from attrs import field, frozen
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from core._contracts.errors import CoreError
 from core._data.indexed import Batch, IndexedReader
-from core._data.ledger import Ledger, Pass, Split
 from core._data.order import Share
 from core._data.progress import Progress, Reading
 from core._data.streams import StreamReader
-from core._errors import CoreError
-from core._runtime.calls import Calls, Pacer
-from core._runtime.models import Models
-from core._runtime.objects import gather_objects
-from core._runtime.randomness import Randomness, derive, shared_by_threads
-from core._runtime.wire import Wire
+from core._data.tracker import BatchTracker, Pass, Split
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
+from core._distributed.randomness import Randomness, shared_by_threads
+from core._model.calls import Calls, StepMarker
+from core._model.models import Models
+from core._utils.seeds import derive
 
 
 @frozen
 class Services:
     """The parts of a runtime that its loaders use."""
 
-    wire: Wire
+    comm: Communicator
     calls: Calls
-    pacer: Pacer
+    marker: StepMarker
     randomness: Randomness
-    ledger: Ledger
+    tracker: BatchTracker
     models: Models
     progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = field(factory=WeakKeyDictionary)
 
@@ -42,11 +43,11 @@ class Loader:
     """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
 
     def __init__(self, loader: DataLoader[Any], services: Services, shard: bool) -> None:
-        wire, strategy = services.wire, services.wire.strategy
+        comm, strategy = services.comm, services.comm.strategy
         self._loader, self._services = loader, services
-        self._share = Share(*((wire.rank, wire.world_size) if shard else (0, 1)), strategy.devices_per_rank)
+        self._share = Share(*((comm.rank, comm.world_size) if shard else (0, 1)), strategy.devices_per_rank)
         self._reader = (
-            StreamReader(loader, self._share, shard, wire)
+            StreamReader(loader, self._share, shard, comm)
             if isinstance(loader.dataset, IterableDataset)
             else IndexedReader(loader, self._share, shard, strategy)
         )
@@ -57,15 +58,15 @@ class Loader:
     def of(cls, loader: DataLoader[Any] | Loader, services: Services, shard: bool) -> Loader:
         if not isinstance(loader, Loader):
             return cls(loader, services, shard)
-        same = loader._services.wire is services.wire and loader._share.ranks == (
-            services.wire.world_size if shard else 1
+        same = loader._services.comm is services.comm and loader._share.ranks == (
+            services.comm.world_size if shard else 1
         )
         return loader if same else cls(loader._loader, services, shard)
 
     def _agree(self, shard: bool) -> int:
         """Rank 0's seed for the order. Reading a generator's seed leaves its stream alone."""
-        wire, loader = self._services.wire, self._loader
-        given = wire.strategy.config.seed
+        comm, loader = self._services.comm, self._loader
+        given = comm.strategy.config.seed
         generator = getattr(loader.sampler, "generator", None) or loader.generator
         own = generator.initial_seed() if isinstance(generator, torch.Generator) else None
         seed = derive(own) if own is not None else derive(torch.initial_seed() if given is None else given)
@@ -73,7 +74,7 @@ class Loader:
             return seed  # one rank alone may prepare this
         dataset = loader.dataset
         subset = derive(list(map(int, dataset.indices))) if self._share.ranks > 1 and type(dataset) is Subset else None
-        rows = gather_objects(wire, (seed, self._reader.size(), subset))
+        rows = gather_objects(comm, (seed, self._reader.size(), subset))
         for rank, (_, size, subset) in enumerate(rows if shard else ()):
             if size != rows[0][1]:
                 raise CoreError(
@@ -81,10 +82,10 @@ class Loader:
                     "the whole dataset and let prepare split it, or keep your own split with shard=False."
                 )
             if subset != rows[0][2]:
-                threads = wire.strategy.ranks_share_process
+                threads = comm.strategy.ranks_share_process
                 raise CoreError(
                     f"A loader's Subset holds other samples on rank {rank} than on rank 0, so a random split differs: "
-                    + (shared_by_threads(wire.strategy) if threads else "split before training starts, with seed= set")
+                    + (shared_by_threads(comm.strategy) if threads else "split before training starts, with seed= set")
                     + ", or give the split a generator that is seeded alike on all ranks."
                 )
         agreed: int = rows[0][0]
@@ -127,31 +128,31 @@ class Loader:
 
     def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
         services, current, exhausted = self._services, Pass(), False
-        wire, ledger, lazy = services.wire, services.ledger, services.wire.strategy.accelerator.lazy
+        comm, tracker, lazy = services.comm, services.tracker, services.comm.strategy.accelerator.lazy
         sharded, lone = self._share.ranks > 1, False
-        split = Split((1,) * wire.world_size, self._reader.replicated)
+        split = Split((1,) * comm.world_size, self._reader.replicated)
         if services.calls.moves_batches or lazy:
             batches = self._on_device(batches)
         try:
             for batch in () if reading.overtaken else batches:
                 reading.position = batch.position
                 if lazy:
-                    services.pacer.between_batches()
-                if wire.world_size > 1:
+                    services.marker.between_batches()
+                if comm.world_size > 1:
                     if sharded and batch.digest is not None:
                         current.order = batch.digest
                     if sharded and batch.sizes is not split.sizes:
                         split = Split(batch.sizes)
-                    ledger.hand_out(current, split)
-                    if lone != (sharded and batch.sizes[wire.rank] < min(self._loader.batch_size or 2, 2)):
+                    tracker.hand_out(current, split)
+                    if lone != (sharded and batch.sizes[comm.rank] < min(self._loader.batch_size or 2, 2)):
                         services.models.allow_lone_sample(lone := not lone)
                 yield batch.content
                 if reading.overtaken:  # loading one more batch might draw from the restored generators
                     break
-            services.pacer.between_batches()
+            services.marker.between_batches()
             exhausted = not reading.overtaken
         finally:
-            ledger.finish(current, exhausted)
+            tracker.finish(current, exhausted)
             if lone:
                 services.models.allow_lone_sample(False)
         if reading.overtaken:  # a `load` in the middle of a pass moves that very iterator
@@ -163,7 +164,7 @@ class Loader:
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A lazy device computes while the host goes on, so the next batch is sent to it early."""
         calls = self._services.calls
-        ahead = int(self._services.wire.strategy.accelerator.lazy)
+        ahead = int(self._services.comm.strategy.accelerator.lazy)
         ready: deque[Batch] = deque()
         for batch in batches:
             content = calls.to_device(batch.content)

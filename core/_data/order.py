@@ -14,9 +14,10 @@ import torch
 from attrs import define, frozen
 from torch.utils import data
 
-from core._errors import CoreError
-from core._runtime.randomness import derive, drawn_apart, shared_by_threads
-from core._strategy import Strategy
+from core._contracts.errors import CoreError
+from core._contracts.strategy import Strategy
+from core._distributed.randomness import shared_by_threads
+from core._utils.seeds import derive, drawn_apart
 
 _NEED_NO_GENERATOR = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
 _TAKE_A_GENERATOR = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)

@@ -17,14 +17,15 @@ import torch
 from attrs import define
 from torch.utils import data
 
+from core._contracts.errors import CoreError, warn
 from core._data.indexed import Batch
 from core._data.order import Share
 from core._data.workers import variant
-from core._errors import CoreError, warn
-from core._runtime.objects import broadcast_object
-from core._runtime.randomness import derive, drawn_apart, shared_by_threads
-from core._runtime.trees import flatten
-from core._runtime.wire import Wire
+from core._distributed.communicator import Communicator
+from core._distributed.objects import broadcast_object
+from core._distributed.randomness import shared_by_threads
+from core._utils.seeds import derive, drawn_apart
+from core._utils.trees import flatten
 
 UNKNOWN, SAME, OWN = range(3)
 
@@ -95,15 +96,15 @@ def _digest(samples: list[Any]) -> int:
 class StreamReader:
     is_random = True
 
-    def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, wire: Wire) -> None:
-        if wire.strategy.ranks_share_process:
-            raise CoreError(f"An iterable dataset may draw at random, but {shared_by_threads(wire.strategy)}.")
+    def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, comm: Communicator) -> None:
+        if comm.strategy.ranks_share_process:
+            raise CoreError(f"An iterable dataset may draw at random, but {shared_by_threads(comm.strategy)}.")
         if type(loader).__iter__ is not data.DataLoader.__iter__:
             raise CoreError(
                 f"{type(loader).__name__} has an __iter__ of its own, so its iterable dataset cannot be shared out. "
                 "Prepare a plain DataLoader over the dataset, and do the rest in its collate_fn or in your loop."
             )
-        self._loader, self._share, self._wire = loader, share, wire
+        self._loader, self._share, self._comm = loader, share, comm
         self._batch_size = loader.batch_size and loader.batch_size * share.devices
         self._kind = torch.tensor(UNKNOWN if share.ranks > 1 else SAME, device="cpu")
         if loader.num_workers:
@@ -127,7 +128,7 @@ class StreamReader:
         if callable(set_epoch := getattr(loader.dataset, "set_epoch", None)):
             set_epoch(epoch)
         read = list(start["read"]) if start and "read" in start else [0] * max(loader.num_workers, 1)
-        own_seed = derive(seed, self._wire.rank)
+        own_seed = derive(seed, self._comm.rank)
         collate = _Collate(
             loader.collate_fn, self._share, self._batch_size, loader.drop_last, self._kind, read, own_seed
         )
@@ -141,7 +142,7 @@ class StreamReader:
             generator=torch.Generator().manual_seed(seed),
             persistent_workers=False,
         )
-        inner.pin_memory |= self._wire.strategy.accelerator.pin_memory
+        inner.pin_memory |= self._comm.strategy.accelerator.pin_memory
         return self._read(inner, seed, list(read), start["steps"] if start and "steps" in start else 0)
 
     def _read(self, inner: data.DataLoader[Any], seed: int, read: list[int], steps: int) -> Iterator[Batch]:
@@ -166,9 +167,9 @@ class StreamReader:
                 digest = None
 
     def _find_kind(self, digest: int) -> None:
-        same = all(row == [digest] for row in self._wire.gather_integers([digest]))
+        same = all(row == [digest] for row in self._comm.gather_integers([digest]))
         self._kind.fill_(SAME if same else OWN)
-        if not same and self._wire.rank == 0:
+        if not same and self._comm.rank == 0:
             warn(
                 f"{type(self._loader.dataset).__name__} yields other samples on each rank, so it is taken to split "
                 "itself, and is not split again. If it only shuffles, seed its generator alike on all ranks."
@@ -179,10 +180,10 @@ class StreamReader:
         content = None
         for step in itertools.count(1):
             content, size = next(batches, (content, 0))
-            sizes = tuple(size for (size,) in self._wire.gather_integers([size]))
+            sizes = tuple(size for (size,) in self._comm.gather_integers([size]))
             if not any(sizes):
                 return
             if step == 1 and not all(sizes):  # it has no batch yet, so it borrows one
-                lent = broadcast_object(self._wire, content, src=next(rank for rank, n in enumerate(sizes) if n))
+                lent = broadcast_object(self._comm, content, src=next(rank for rank, n in enumerate(sizes) if n))
                 content = content if size else lent
             yield Batch(content, sizes, {"steps": step})

@@ -11,8 +11,8 @@ from typing import Any
 from attrs import field, frozen
 from torch.utils.data import DataLoader
 
-from core._launch.processes import die_with_parent, outlast_stop_signals
-from core._runtime.randomness import seed_host
+from core._utils.processes import die_with_parent, outlast_stop_signals
+from core._utils.seeds import seed_host
 
 
 def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import cloudpickle
 from attrs import frozen
 
-from core._config import FLAG_SETTINGS, Launch, parse_settings, resolve
-from core._errors import CoreError, RankError, UsageError, describe, warn
+from core._contracts.config import FLAG_SETTINGS, Launch, parse_settings, resolve
+from core._contracts.errors import CoreError, RankError, UsageError, describe, warn
 from core._launch import signals
 from core._launch.jobs import job_folder, run_job
-from core._launch.processes import die_with_parent
-from core._selection import Selection
+from core._plugins.selection import Selection
+from core._utils.processes import die_with_parent, handling
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ def _wait(launcher: subprocess.Popen[bytes], received: list[int]) -> int:
         launcher.send_signal(sign)
 
     try:
-        with signals.handling(pass_on):
+        with handling(pass_on):
             return launcher.wait()
     except BaseException:  # Ctrl-C, or a notebook's interrupt, which reaches this process alone
         launcher.send_signal(signal.SIGINT)
@@ -141,7 +141,7 @@ class _Task:
 
 
 def _call(settings: Mapping[str, Any], fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[int, bytes]:
-    from core._runtime.runtime import Runtime
+    from core._runtime import Runtime
 
     with Runtime(**settings) as runtime:
         return runtime.global_rank, _by_value(fn(runtime, *args), "The function's result")

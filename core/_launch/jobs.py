@@ -16,13 +16,14 @@ from typing import Any
 
 from attrs import field, frozen
 
-from core._config import Launch, flag
-from core._errors import UsageError
+from core._contracts.config import Launch, flag
+from core._contracts.errors import UsageError
+from core._contracts.values import Job
+from core._distributed.failures import Report
 from core._launch import signals
-from core._launch.processes import die_with_parent, tie_forked_workers
-from core._launch.reports import STOP_NOTE, Report, first_cause
-from core._selection import Selection
-from core._values import Job
+from core._launch.reports import STOP_NOTE, first_cause
+from core._plugins.selection import Selection
+from core._utils.processes import die_with_parent, handling, tie_forked_workers
 
 # A rank that has only lost its connection waits this long, so that the launcher sees the cause first.
 _YIELD_SECONDS = 3.0
@@ -101,5 +102,5 @@ def run_job(
         is_stopping=stop.exists,
         **options,
     )
-    with signals.handling(signals.Relay(grace, stop)):
+    with handling(signals.Relay(grace, stop)):
         strategy.launch(job)

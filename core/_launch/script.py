@@ -12,13 +12,17 @@ from importlib.util import find_spec
 
 from attrs import frozen
 
-from core._errors import UsageError, nearest
+from core._contracts.errors import UsageError, nearest
 
 
 def shadow_in(folder: str) -> str | None:
     """A message, if the user has a `core` of their own in `folder`."""
     spec = PathFinder.find_spec("core", [folder])
-    if spec is None or spec.origin is None or os.path.exists(os.path.join(folder, "core", "_hookspecs.py")):
+    if (
+        spec is None
+        or spec.origin is None
+        or os.path.exists(os.path.join(folder, "core", "_contracts", "hookspecs.py"))
+    ):
         return None  # nothing, or a clone of the library itself
     path = os.path.dirname(spec.origin) + os.sep if spec.submodule_search_locations else spec.origin
     return f"{path} shadows the core library: a script beside it gets that from `import core`. Rename it."

@@ -9,13 +9,13 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from core._errors import UsageError
+from core._contracts.errors import UsageError
+from core._utils.processes import STOP_SIGNALS
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 GRACE = 120.0
 
 
@@ -29,18 +29,6 @@ def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
         written = f"CORE_GRACE={text!r}" if flag is None else f"--grace {text}"
         raise UsageError(f"{written} is not valid. Give the seconds that the ranks get to save, such as 300.")
     return seconds
-
-
-@contextlib.contextmanager
-def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Handle the signals that ask a job to stop, where Python lets this thread do that."""
-    in_main = threading.current_thread() is threading.main_thread()
-    before = {sign: signal.signal(sign, handler) for sign in STOP_SIGNALS if in_main}
-    try:
-        yield
-    finally:
-        for sign, earlier in before.items():
-            signal.signal(sign, signal.SIG_DFL if earlier is None else earlier)
 
 
 def reset() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core._runtime.runtime import Runtime
+from core._runtime import Runtime
 from core.testing._probe import Check, Probe
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)

@@ -9,7 +9,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from core._runtime.runtime import Runtime
+from core._runtime import Runtime
 
 
 @frozen

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from core._errors import PACKAGE_FOLDER, CoreWarning, describe
+from core._contracts.errors import PACKAGE_FOLDER, CoreWarning, describe
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
 from core._launch.jobs import launched_rank
-from core._runtime.objects import gather_objects
-from core._runtime.runtime import Runtime
-from core._runtime.wire import Wire
+from core._runtime import Runtime
 from core.testing import _collectives, _device, _training
 from core.testing._probe import Probe
 from core.testing._report import Event
@@ -108,7 +108,7 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
     ):
         journal.write({"facts": {"environment": rt.environment.name, **_collectives.speed(rt)}})
         done = {**journal.events[-2], "seconds": 0.0}
-        rows = [] if journal.folder else gather_objects(Wire(rt.strategy), [*journal.events, done])
+        rows = [] if journal.folder else gather_objects(Communicator(rt.strategy), [*journal.events, done])
         if rows:
             return [event for row in rows for event in row]
     return journal.events

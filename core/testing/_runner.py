@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from core._config import parse_settings
-from core._errors import CoreError
+from core._contracts.config import parse_settings
+from core._contracts.errors import CoreError
 from core._launch.function import has_ranks, plan, start_ranks
 from core.testing._report import Event, Report, merge
 

@@ -1,0 +1,147 @@
+"""How the ranks find each other, before there is a process group."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+
+import torch.distributed as dist
+from attrs import frozen
+
+import core
+from builtin_plugins.distributed.network import (
+    LOOPBACK,
+    interface_of,
+    is_loopback,
+    join_store,
+    reach,
+    serve_store,
+    shown,
+)
+from builtin_plugins.distributed.stacks import name_ranks
+
+# Set by our launcher, and new for each start of the ranks.
+ROUND = "_CORE_ROUND"
+# An earlier runtime's store goes on listening for as long as anything, torch included, holds its process group.
+_served: set[int] = set()
+
+
+@frozen
+class Rendezvous:
+    """The ranks have met.
+
+    Attributes:
+        store: Under a prefix that no other runtime of this job uses.
+        job: The prefix of this start of the ranks.
+        prefix: The prefix of `store`.
+        line: An idle connection to the store, which closes when that goes.
+        hosts: Each rank's host.
+        server: The rank whose process holds the store, or `None` for a launcher.
+        interface: The network interface that leads to the other ranks.
+    """
+
+    store: dist.Store
+    job: str
+    prefix: str
+    line: socket.socket
+    hosts: list[str]
+    server: int | None
+    interface: str | None
+
+
+def listens(environment: core.Environment) -> bool:
+    return environment.global_rank == 0 if environment.listens is None else environment.listens
+
+
+def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
+    """Wait for all ranks."""
+    environment, deadline = strategy.environment, time.monotonic() + strategy.config.timeout
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serves = not launcher_serves and listens(environment)
+    job = f"core/{os.environ.get(ROUND) or environment.job_id + '/' + os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+    while True:
+        try:
+            root, line = _connect(strategy, serves, deadline)
+            prefix = f"{job}/{root.add(f'{job}/runtimes/{environment.global_rank}', 1)}"
+            record = {"host": socket.gethostname(), "accelerator": strategy.accelerator.name, "backend": backend}
+            record |= {"reached": line.getpeername()[0], "serves": "yes" * serves}
+            records = _sign_in(store := dist.PrefixStore(prefix, root), strategy, record, deadline)
+            break
+        except _Missing as missing:
+            root.set(f"{job}/silent", json.dumps(missing.ranks))  # for the launcher, which can ask for their stacks
+            raise core.CoreError(
+                f"After {strategy.config.timeout:g} s, {name_ranks(missing.ranks)} of {environment.world_size} did not "
+                f"come to {shown(*line.getpeername()[:2])} to make a Runtime. Check that all were started and are "
+                "still alive, or raise the timeout."
+            ) from None
+        except dist.DistNetworkError:
+            # It was the store of an earlier runtime, which has closed since.
+            if time.monotonic() > deadline or launcher_serves:
+                raise
+    for rank, record in enumerate(records):
+        if record["backend"] != records[0]["backend"]:
+            leave_last(store, serves, len(records))
+            raise core.CoreError(
+                f"The ranks differ: rank 0 has accelerator={records[0]['accelerator']!r}, and rank {rank} has "
+                f"accelerator={record['accelerator']!r}. Give all of them the same. See `core list-plugins`."
+            )
+    environment.locate(hosts := [record["host"] for record in records])
+    # The main host may know its own name as loopback. The others have found its real address.
+    addresses = [line.getsockname()[0], *(record["reached"] for record in records)]
+    interface = interface_of(next((each for each in addresses if not is_loopback(each)), LOOPBACK))
+    server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
+    return Rendezvous(store, job, prefix, line, hosts, server, interface)
+
+
+def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:
+    environment, timeout = strategy.environment, strategy.config.timeout
+    host, port, who = environment.main_address, environment.main_port, f"Rank {environment.global_rank}"
+    if host is None or port is None:
+        raise core.CoreError(
+            f"The environment {environment.name!r} does not say where the ranks meet: it has main_address={host!r} "
+            f"and main_port={port!r}. The built-in ones take these from MASTER_ADDR and MASTER_PORT."
+        )
+    store = None
+    if serves:
+        try:
+            store = serve_store(host, port, timeout)
+            _served.add(port)
+        except OSError as error:
+            if port not in _served:
+                raise core.CoreError(
+                    f"{who} cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
+                    "Set MASTER_PORT to a free port on every rank."
+                ) from error
+        host = host if is_loopback(host) else LOOPBACK  # it may not know the name that the others have for it
+    cure = "Check that the main rank has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
+    line = reach(host, port, deadline, who, cure)
+    return store or join_store(line, timeout), line
+
+
+class _Missing(Exception):
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+
+
+def _sign_in(store: dist.Store, strategy: core.Strategy, ours: dict[str, str], deadline: float) -> list[dict[str, str]]:
+    rank, size = strategy.environment.global_rank, strategy.environment.world_size
+    store.set(f"arrived/{rank}", json.dumps(ours))
+    if store.add(f"claims/{rank}", 1) > 1:
+        raise core.CoreError(f"Two processes have come as rank {rank}. Give each its own, and each job its own port.")
+    keys, pause = [f"arrived/{each}" for each in range(size)], 0.001
+    store.add("arrivals", 1)
+    while store.add("arrivals", 0) < size:
+        if time.monotonic() > deadline:
+            raise _Missing([each for each, key in enumerate(keys) if not store.check([key])])
+        time.sleep(pause := min(pause * 2, 0.1))
+    return [json.loads(value) for value in store.multi_get(keys)]
+
+
+def leave_last(store: dist.Store, serves: bool, size: int) -> None:
+    """Whoever holds the store goes last, when the others have read how things have ended."""
+    deadline = time.monotonic() + 2
+    store.add("leaving", 1)
+    while serves and store.add("leaving", 0) < size and time.monotonic() < deadline:
+        time.sleep(0.01)

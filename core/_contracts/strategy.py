@@ -1,0 +1,178 @@
+"""The contract for how ranks start, hold a model and exchange tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from core._contracts.config import Launch, flag
+from core._contracts.errors import CoreError, RankError, UsageError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+    from torch.nn import Module
+
+    from core import Accelerator, Config, Environment, Group, Job
+
+
+class Strategy:
+    """How the ranks work together. The defaults run one rank on one device.
+
+    For several ranks write `launch`, `all_gather` and `all_reduce`; the other collectives are built on these two
+    unless you have faster ones. Each is handed one flat, contiguous, non-empty tensor on `device`, outside autograd.
+    A `group` of `None` is all ranks. Keep a rank's state on `self`, never in a global: ranks may be threads.
+
+    Attributes:
+        name: The offer's name. Filled in if left empty.
+        device: This rank's device, from `setup` on.
+        devices_per_rank: How many devices one rank drives. Its batches are that many times as large.
+        ranks_share_process: Ranks are threads, so they share the host's random generators.
+        instead_of_threads: The strategy to recommend for what threads cannot do.
+        syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
+        launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
+        shards_models: A rank holds some rows of each weight, and the strategy averages their gradients itself.
+            Write `shard_of`, and shard in `prepare_model` and `shard_block`.
+    """
+
+    name: str = ""
+    device: torch.device
+    devices_per_rank: int = 1
+    ranks_share_process: bool = False
+    instead_of_threads: str = "another strategy"
+    syncs_buffers: bool = True
+    launch_options: Collection[str] = ()
+    shards_models: bool = False
+
+    def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:
+        self.config = config
+        self.accelerator = accelerator
+        self.environment = environment
+
+    def option_names(self) -> Collection[str]:
+        """The keys that `options` may hold. The runtime refuses others."""
+        return ()
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The user's options for this strategy."""
+        return self.config.options.get(self.name, {})
+
+    def launch(self, job: Job) -> None:
+        """Start this machine's ranks and wait for them. Called in a clean process, in place of `setup`.
+
+        Each rank chooses its environment anew, so tell it who it is: for the built-in `env`, set RANK, WORLD_SIZE,
+        LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT in its process, and then call `job.run(rank)`.
+        SIGTERM and SIGUSR1 are passed on to the child processes that `multiprocessing` knows of.
+
+        Raises:
+            RankError: `job.explain(rank, code)`, if a rank ends with a code other than 0. End the others first.
+        """
+        if (self.config.device_count or 1) > self.devices_per_rank:
+            raise CoreError(f"Strategy {self.name!r} has no launcher for several ranks. Start them with torchrun.")
+        if code := job.run(0):
+            raise job.explain(0, code)
+
+    def device_indices(self) -> tuple[int, ...]:
+        """The indices of the devices that this rank drives."""
+        environment, devices = self.environment, self.config.devices
+        ranks, each = environment.local_world_size, self.devices_per_rank
+        if self.config.device_count not in (None, ranks * each):
+            if environment.creates_processes_externally:
+                raise UsageError(
+                    f"devices={devices!r} contradicts {environment.name!r}, which started {ranks} rank(s) on this "
+                    f"machine. Leave devices unset, or start {self.config.device_count} ranks on each machine."
+                )
+            if Launch.VARIABLE in os.environ:
+                raise CoreError(f"The launcher of {self.name!r} has not told this rank who it is. See Strategy.launch.")
+            raise UsageError(
+                f"devices={devices!r} needs one process for each device, and no launcher has started them. "
+                f"Run `core run {flag('devices', devices)} SCRIPT`, or call core.launch(fn, devices={devices!r})."
+            )
+        if environment.may_bind_devices and not isinstance(devices, tuple) and self.accelerator.device_count() == 1:
+            return (0,)
+        start = environment.local_rank * each
+        return self.accelerator.select_devices(devices or ranks * each)[start : start + each]
+
+    def setup(self) -> None:
+        """Set `device`, bind to it, and join the other ranks."""
+        self.device = self.accelerator.device(self.device_indices()[0])
+        self.accelerator.setup(self.device, self.environment)
+
+    def teardown(self) -> None:
+        """Free what `setup` and `prepare_model` made. No collective: the other ranks may be gone."""
+        self.accelerator.teardown(self.device)
+
+    def share_failure(self, failure: RankError, is_effect: bool) -> RankError | None:
+        """Called before `teardown` if this rank fails. With `is_effect` it has only lost its connection to another.
+
+        Tell the other ranks of a failure of its own. For an effect, return the first cause, which is then raised.
+        """
+        return None
+
+    def prepare_model(self, model: Module) -> Module:
+        """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""
+        return model
+
+    def blocks(self, model: Module) -> Sequence[Module]:
+        """The submodules to hand to `shard_block` before `prepare_model`, so that the model is never whole here."""
+        return ()
+
+    def shard_block(self, block: Module) -> None:
+        """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
+
+    def shard_of(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        """This rank's rows of a sharded tensor, in its own memory, and the first one's index. `None` for any other."""
+        return None
+
+    def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call for a public method of a prepared model, such as `generate`. It may need whole weights."""
+        return method
+
+    def place_batch(self, tensor: Tensor) -> Tensor:
+        """Take one tensor of a batch to this rank's devices."""
+        return self.accelerator.transfer(tensor, self.device)
+
+    def backward(self, loss: Tensor, models: Sequence[Module], kwargs: Mapping[str, Any]) -> Collection[Module]:
+        """Run `loss.backward(**kwargs)`, when there are several ranks.
+
+        The gradients of `models` are to be averaged over the ranks. Return those for which you did that on the way,
+        the same on every rank; the runtime averages the rest with `all_reduce`.
+        """
+        loss.backward(**kwargs)
+        return ()
+
+    def new_group(self, ranks: tuple[int, ...]) -> object:
+        """Make the `handle` of a `Group`. Every rank calls this, members or not."""
+        return None
+
+    def all_gather(self, tensor: Tensor, group: Group | None) -> Tensor:
+        """A new tensor of shape `(ranks, len(tensor))`, in rank order. Any dtype may come."""
+        self._require_one_rank("all_gather", group)
+        return tensor.unsqueeze(0).clone()
+
+    def all_reduce(self, tensor: Tensor, op: str, group: Group | None) -> Tensor:
+        """The `sum`, `min`, `max` or `product` over the ranks, of floats or int64. It may overwrite `tensor`."""
+        self._require_one_rank("all_reduce", group)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, src: int, group: Group | None) -> Tensor:
+        """The tensor of global rank `src`. The others pass zeros, which it may overwrite."""
+        return self.all_gather(tensor, group)[group.ranks.index(src) if group else src]
+
+    def all_to_all(self, tensor: Tensor, group: Group | None) -> Tensor:
+        """Cut `tensor` into equal parts, send the i-th to the i-th member, and join what arrives, in rank order."""
+        rank = self.environment.global_rank
+        rows = self.all_gather(tensor, group)
+        return rows.reshape(len(rows), len(rows), -1)[:, group.ranks.index(rank) if group else rank].reshape(-1)
+
+    def barrier(self) -> None:
+        """Return once every rank has called this."""
+        import torch
+
+        self.all_reduce(torch.zeros(1).to(self.device), "sum", None).item()
+
+    def _require_one_rank(self, method: str, group: Group | None) -> None:
+        if (len(group.ranks) if group else self.environment.world_size) > 1:
+            raise CoreError(f"Strategy {self.name!r} has no {method} method, so it cannot run on several ranks.")

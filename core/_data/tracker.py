@@ -1,0 +1,152 @@
+"""Match a `backward` or a `gather_samples` to the batch that it is about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from attrs import define, field, frozen
+
+from core._contracts.errors import CoreError, warn
+from core._distributed.communicator import Communicator
+
+_CURE = "Use each batch before you fetch the next, from one loader at a time, or set drop_last=True."
+
+
+@frozen(cache_hash=True)
+class Split:
+    """How many samples of one global batch each rank has. A rank with 0 holds a filler."""
+
+    sizes: tuple[int, ...]
+    replicated: bool = False
+
+    def weight(self, rank: int) -> float:
+        """What makes the plain mean over the ranks equal the mean over the samples."""
+        return self.sizes[rank] * len(self.sizes) / total if (total := sum(self.sizes)) else 1.0
+
+    @property
+    def fillers(self) -> tuple[int, ...]:
+        return tuple(rank for rank, size in enumerate(self.sizes) if not size)
+
+    @property
+    def shape(self) -> tuple[float, ...]:
+        return tuple(size / total for size in self.sizes) if (total := sum(self.sizes)) else ()
+
+
+@define(eq=False)
+class Pass:
+    """One iteration over a prepared loader."""
+
+    order: int | None = None  # a digest of what it reads, until the ranks have compared it
+    open: bool = True
+    last: Split | None = None
+    seen: set[Split] = field(factory=set)
+    untrained: int = 0  # batches handed out since the last backward
+    unused: int = 0  # since the last backward or gather
+    trains_ahead: bool = False
+    reads_ahead: bool = False
+    evaluates: bool = False
+
+
+class BatchTracker:
+    """What the prepared loaders have handed out.
+
+    Usually one batch was handed out since the last call, and that is the current batch. Once a script has fetched
+    two from one loader before using either, any batch of that pass may be meant. The choice only matters if the
+    candidates are split differently; then nothing is guessed, and the user is told once.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._passes: list[Pass] = []
+        self._trained: list[Pass] = []
+        self._weight = 1.0
+        self._told: set[str] = set()
+
+    def hand_out(self, current: Pass, split: Split) -> None:
+        if not self._passes or self._passes[-1] is not current:
+            self._passes = [each for each in self._passes if each.open and each is not current] + [current]
+        current.last = split
+        current.seen.add(split)
+        current.untrained += 1
+        current.unused += 1
+        current.trains_ahead |= current.untrained > 1
+        current.reads_ahead |= current.unused > 1
+        current.evaluates = not torch.is_grad_enabled()
+
+    def finish(self, current: Pass, exhausted: bool) -> None:
+        current.open = False
+        if exhausted and not current.unused and not current.reads_ahead and current in self._passes:
+            self._passes.remove(current)  # its last batch has been used, so a later call is about something else
+        if exhausted and current in self._trained and not current.trains_ahead:
+            self._trained, self._weight = [], 1.0
+
+    def weight(self, check_order: bool, counted: bool) -> float:
+        """This rank's weight for a `backward`. For a `counted` one it only matters whether that is 0."""
+        fresh = [each for each in self._passes if each.untrained and (each.open or not each.evaluates)]
+        if fresh:
+            candidates = {split for each in fresh for split in _candidates(each, each.trains_ahead)}
+            if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
+                self._weight = candidates.pop().weight(self._comm.rank)
+            else:
+                self._weight = 1.0
+                effect = "a filler may be counted" if counted else "the ranks weigh equally"
+                self._tell("backward", f"so {effect} and the step differs slightly from one process's")
+            self._trained = fresh
+            for each in fresh:
+                each.untrained = each.unused = 0
+        if check_order:
+            self._check_order(self._trained)
+        return self._weight
+
+    def unweighted(self) -> None:
+        """A gradient came from `loss.backward()`, which knows nothing of an uneven batch."""
+        last = self._passes[-1].last if self._passes else None
+        if last and len(set(last.sizes)) > 1 and "plain" not in self._told:
+            self._told.add("plain")
+            warn("loss.backward() weighs the ranks equally, but this batch is split unevenly. Use rt.backward(loss).")
+
+    def match_outputs(self, lengths: Callable[[], Sequence[int]]) -> Split | None:
+        """The batch that per-sample outputs belong to. `lengths` asks every rank how many it has."""
+        if not self._passes:
+            return None
+        latest = self._passes[-1]
+        if latest.last and latest.last.replicated:
+            latest.unused = 0
+            return latest.last
+        passes = [each for each in self._passes if each.unused or each is latest]
+        self._check_order(passes)
+        candidates = {split for each in passes for split in _candidates(each, each.reads_ahead)}
+        latest.unused, latest.evaluates = 0, True
+        if len({split.fillers for split in candidates}) > 1:
+            found = tuple(lengths())
+            fitting = {split for split in candidates if tuple(size or 1 for size in split.sizes) == found}
+            candidates = fitting or candidates
+        if len({split.fillers for split in candidates}) == 1:
+            return next((split for split in candidates if not split.replicated), None)
+        self._tell("gather_samples", "so a filler may be counted as a sample")
+        return None
+
+    def _check_order(self, passes: Sequence[Pass]) -> None:
+        """Once for each pass, at a call that is a collective anyway: a loader itself may be used by one rank alone."""
+        for each in passes:
+            if each.open and each.order is not None:
+                order, each.order = each.order, None
+                if any(row != [order] for row in self._comm.gather_integers([order])):
+                    raise CoreError(
+                        "The ranks read a prepared loader in different orders, so samples would be lost and repeated. "
+                        "Either some ranks have made more passes over it than others (each `iter(loader)` starts an "
+                        "epoch), or its sampler has a generator of its own that is not seeded alike on all ranks."
+                    )
+
+    def _tell(self, call: str, effect: str) -> None:
+        if call not in self._told and self._comm.rank == 0:
+            self._told.add(call)
+            warn(
+                f"Several batches were fetched before this {call}, and they are not split alike among the ranks. "
+                f"It cannot tell which one is meant, {effect}. {_CURE}"
+            )
+
+
+def _candidates(current: Pass, ahead: bool) -> set[Split]:
+    return current.seen if ahead or current.last is None else {current.last}

@@ -1,0 +1,1 @@
+"""What the ranks do together: starting, exchanging tensors and objects, and ending."""

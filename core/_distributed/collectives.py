@@ -1,0 +1,186 @@
+"""The collectives that users call, on trees and ragged lengths, for any strategy."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from core._contracts.errors import CoreError
+from core._contracts.values import Group
+from core._distributed.communicator import Communicator, packs
+from core._distributed.objects import broadcast_object
+from core._distributed.reductions import check_op, reduce_flat, reduce_numbers
+from core._utils.trees import flatten, unflatten
+
+GatherHook = Callable[[Tensor, Group | None, bool], Tensor]
+
+
+def as_tensor(leaf: Any, call: str) -> Tensor:
+    if isinstance(leaf, Tensor):
+        if leaf.layout != torch.strided:
+            raise CoreError(f"{call} takes dense tensors, not {leaf.layout}. Call .to_dense() first.")
+        return leaf
+    if isinstance(leaf, numbers.Number) or (
+        isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype.kind in "biufc"
+    ):
+        return torch.from_numpy(numpy.array(leaf))
+    raise CoreError(
+        f"{call} takes tensors and numbers, in any nesting, but found a {type(leaf).__name__}. "
+        "For other values use broadcast, or gather_samples with a list."
+    )
+
+
+def _dimension(tensor: Tensor, dim: int, name: str) -> int:
+    if not -tensor.dim() <= dim < tensor.dim():
+        raise CoreError(f"{name}={dim} is out of range for a tensor of shape {tuple(tensor.shape)}.")
+    return dim % tensor.dim()
+
+
+class Collectives:
+    def __init__(self, comm: Communicator, gather_hook: GatherHook) -> None:
+        self.comm = comm
+        self._gather_hook = gather_hook
+
+    def new_group(self, ranks: Iterable[int]) -> Group:
+        size = self.comm.world_size
+        try:
+            members = tuple(sorted(map(operator.index, ranks)))
+        except TypeError:
+            members = ()
+        if not members or len(set(members)) < len(members) or members[0] < 0 or members[-1] >= size:
+            raise CoreError(f"new_group({ranks!r}) is not valid. Give different global ranks from 0 to {size - 1}.")
+        return Group(members, self.comm.strategy.new_group(members) if len(members) > 1 else None)
+
+    def _check(self, group: Group | None, src: int | None = None) -> None:
+        if group is not None and not isinstance(group, Group):
+            raise CoreError(f"group={group!r} is not a group. Make one with rt.new_group(ranks), on every rank.")
+        if group and self.comm.rank not in group.ranks:
+            raise CoreError(
+                f"Rank {self.comm.rank} is not in the group {list(group.ranks)}. "
+                "Only its members may call: test `rt.global_rank in group.ranks`."
+            )
+        if src is not None and src not in (members := group.ranks if group else range(self.comm.world_size)):
+            among = list(members) if group else f"0 to {members[-1]}"
+            raise CoreError(f"src={src!r} takes no part in this broadcast. Give a global rank: {among}.")
+
+    def all_gather(self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None) -> Any:
+        is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
+        if is_usual and tree.device == self.comm.device:
+            return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)
+        self._check(group)
+        tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
+        return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim))
+
+    def gather_tensors(
+        self, tensors: Sequence[Tensor], group: Group | None, sync_grads: bool, cat_dim: int | None
+    ) -> list[Tensor]:
+        if not sync_grads:
+            tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        if not tensors:
+            return []
+        if cat_dim is not None:
+            return self._concatenate([torch.atleast_1d(tensor) for tensor in tensors], group, sync_grads, cat_dim)
+        if len(tensors) == 1:  # no packing, so no copy
+            return [self._stack(tensors[0].to(self.comm.device), group, sync_grads).to(tensors[0].device)]
+        return self.comm.exchange(tensors, lambda flat: self._stack(flat, group, sync_grads))
+
+    def _stack(self, tensor: Tensor, group: Group | None, sync_grads: bool) -> Tensor:
+        result = self._gather_hook(tensor, group, sync_grads)
+        if result.shape != (expected := (len(group.ranks) if group else self.comm.world_size, *tensor.shape)):
+            raise CoreError(f"A plugin's all_gather returned the shape {tuple(result.shape)} in place of {expected}.")
+        return result
+
+    def _concatenate(self, tensors: list[Tensor], group: Group | None, sync_grads: bool, dim: int) -> list[Tensor]:
+        tensors = [tensor.movedim(_dimension(tensor, dim, "cat_dim"), 0) for tensor in tensors]
+        kinds = [zlib.crc32(f"{tuple(tensor.shape[1:])} {tensor.dtype}".encode()) for tensor in tensors]
+        rows = self.comm.gather_integers([len(tensor) for tensor in tensors] + kinds, group)
+        for position, tensor in enumerate(tensors):
+            if any(row[len(tensors) + position] != kinds[position] for row in rows):
+                raise CoreError(
+                    f"Gathered tensors may differ in dimension {dim} only, but rank {self.comm.rank}'s "
+                    f"{tensor.dtype} tensor of shape {tuple(tensor.movedim(0, dim).shape)} differs from another "
+                    "rank's in dtype or in another dimension. Pad them alike, or use gather_samples with a list."
+                )
+        results = list(tensors)
+        for positions in packs(tensors):
+            flat = self.comm.pack([tensors[position] for position in positions])
+            sizes = [[row[at] * tensors[at].shape[1:].numel() for at in positions] for row in rows]
+            flat = torch.cat([flat, flat.new_zeros(max(map(sum, sizes)) - len(flat))])
+            stacked = self._stack(flat, group, sync_grads)
+            pieces = [each[: sum(own)].split(own) for each, own in zip(stacked, sizes, strict=True)]
+            for at, parts in zip(positions, zip(*pieces, strict=True), strict=True):
+                whole = torch.cat(parts).reshape(sum(row[at] for row in rows), *tensors[at].shape[1:])
+                results[at] = whole.movedim(0, dim).contiguous().to(tensors[at].device)
+        return results
+
+    @torch.no_grad()
+    def all_reduce(self, tree: Any, op: str, group: Group | None, in_place: bool = False) -> Any:
+        self._check(group)
+        op = check_op(op)
+        if type(tree) is dict and not in_place and (metrics := self._reduce_metrics(tree, op, group)):
+            return metrics
+        leaves = flatten(tree)
+        is_number = [not isinstance(leaf, Tensor) and isinstance(leaf, numbers.Real) for leaf in leaves]
+        plain = [leaf for leaf, number in zip(leaves, is_number, strict=True) if number]
+        tensors = [as_tensor(leaf, "all_reduce") for leaf, number in zip(leaves, is_number, strict=True) if not number]
+        if in_place:
+            _check_room(tensors, op)
+        results = self.comm.exchange(tensors, lambda flat: reduce_flat(self.comm, flat, op, group))
+        if in_place:
+            results = [tensor.copy_(result) for tensor, result in zip(tensors, results, strict=True)]
+        sources = iter(results), iter(reduce_numbers(self.comm, plain, op, group))
+        return unflatten(tree, [next(sources[number]) for number in is_number])
+
+    def _reduce_metrics(self, tree: dict[Any, Any], op: str, group: Group | None) -> dict[Any, Any] | None:
+        """A dict of like scalars, without the walk over a tree. What travels is the same."""
+        keys = sorted(tree, key=repr)
+        values = [tree[key] for key in keys]
+        if set(map(type, values)) != {Tensor} or len({(each.dtype, each.device, each.ndim) for each in values}) > 1:
+            return None
+        if values[0].ndim or values[0].device != self.comm.device:
+            return None
+        results = dict.fromkeys(tree)
+        results.update(zip(keys, reduce_flat(self.comm, torch.stack(values), op, group).unbind(), strict=True))
+        return results
+
+    def broadcast(self, value: Any, src: int, group: Group | None) -> Any:
+        self._check(group, src)
+        return broadcast_object(self.comm, value, src, group)
+
+    def broadcast_(self, tree: Any, src: int, group: Group | None) -> Any:
+        self._check(group, src)
+        leaves = flatten(tree)
+        if tree is None or not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise CoreError("broadcast_ fills tensors that every rank has. For None and other values use broadcast.")
+        if self.comm.size(group) > 1:
+            self.comm.broadcast_into([as_tensor(leaf, "broadcast_") for leaf in leaves], src, group)
+        return tree
+
+    @torch.no_grad()
+    def all_to_all(self, tensor: Tensor, split_dim: int, cat_dim: int, group: Group | None) -> Tensor:
+        self._check(group)
+        tensor, ranks = as_tensor(tensor, "all_to_all"), self.comm.size(group)
+        split_dim, cat_dim = _dimension(tensor, split_dim, "split_dim"), _dimension(tensor, cat_dim, "cat_dim")
+        if tensor.shape[split_dim] % ranks:
+            raise CoreError(
+                f"all_to_all cannot split dimension {split_dim} of shape {tuple(tensor.shape)} evenly among {ranks} "
+                f"ranks. Pad it to a multiple of {ranks}."
+            )
+        parts = torch.stack(tensor.tensor_split(ranks, split_dim)).to(self.comm.device)
+        if ranks > 1 and parts.numel():
+            parts = self.comm.strategy.all_to_all(parts.reshape(-1), group).reshape(parts.shape)
+        return torch.cat(parts.unbind(), cat_dim).to(tensor.device)
+
+
+def _check_room(tensors: Sequence[Tensor], op: str) -> None:
+    for tensor in tensors:
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        if (op == "mean" and not is_float) or (op == "sum" and tensor.dtype == torch.bool):
+            raise CoreError(f"A {tensor.dtype} tensor cannot hold its own {op}. Use all_reduce, which makes a new one.")

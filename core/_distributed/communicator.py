@@ -1,0 +1,95 @@
+"""Exchange lists of tensors, packed into one flat buffer per dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from core._contracts.strategy import Strategy
+from core._contracts.values import Group
+
+# Packing copies. Above this size the copy costs more than one more exchange.
+PACK_BYTES = 256 * 2**20
+
+
+def packs(tensors: Sequence[Tensor], limit: float = float("inf")) -> Iterator[list[int]]:
+    """Positions of the tensors that travel together: one dtype, and about `limit` bytes at most."""
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        by_dtype.setdefault(tensor.dtype, []).append(position)
+    for dtype, positions in by_dtype.items():
+        start = size = 0
+        for end, position in enumerate(positions, 1):
+            size += tensors[position].numel() * dtype.itemsize
+            if size >= limit or end == len(positions):
+                yield positions[start:end]
+                start, size = end, 0
+
+
+class Communicator:
+    """The strategy's flat collectives, for lists. Results are new tensors, on the devices of the inputs."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+        self.device = strategy.device
+        self.rank = strategy.environment.global_rank
+        self.world_size = strategy.environment.world_size
+
+    def size(self, group: Group | None) -> int:
+        return len(group.ranks) if group else self.world_size
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A new flat tensor on our device."""
+        if any(tensor.device != tensors[0].device for tensor in tensors):
+            tensors = [tensor.to(self.device) for tensor in tensors]
+        if all(tensor.dim() == 0 for tensor in tensors):
+            return torch.stack(list(tensors)).to(self.device)
+        return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(self.device)
+
+    @staticmethod
+    def unpack(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Cut the last dimension of `flat` into the shapes of `like`."""
+        if flat.dim() == 1 and all(tensor.dim() == 0 for tensor in like):
+            parts: Sequence[Tensor] = flat.unbind()
+        else:
+            pieces = flat.split([tensor.numel() for tensor in like], dim=-1)
+            parts = [piece.reshape((*flat.shape[:-1], *each.shape)) for piece, each in zip(pieces, like, strict=True)]
+        device = flat.device
+        return [part if each.device == device else part.to(each.device) for part, each in zip(parts, like, strict=True)]
+
+    def exchange(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Run `collective` once for each dtype."""
+        results = list(tensors)
+        for positions in packs(tensors):
+            like = [tensors[position] for position in positions]
+            for position, part in zip(positions, self.unpack(collective(self.pack(like)), like), strict=True):
+                results[position] = part
+        return results
+
+    def gather(self, flat: Tensor, group: Group | None) -> Tensor:
+        if self.size(group) == 1 or not flat.numel():
+            return flat.repeat(self.size(group), 1)
+        return self.strategy.all_gather(flat, group)
+
+    def reduce(self, flat: Tensor, op: str, group: Group | None) -> Tensor:
+        return self.strategy.all_reduce(flat, op, group) if self.size(group) > 1 and flat.numel() else flat
+
+    def broadcast(self, flat: Tensor, src: int, group: Group | None) -> Tensor:
+        if self.size(group) == 1 or not flat.numel():
+            return flat
+        return self.strategy.broadcast(flat if self.rank == src else flat.zero_(), src, group)
+
+    @torch.no_grad()
+    def broadcast_into(self, tensors: Sequence[Tensor], src: int = 0, group: Group | None = None) -> None:
+        for positions in packs(tensors, PACK_BYTES):
+            like = [tensors[position] for position in positions]
+            for tensor, part in zip(like, self.unpack(self.broadcast(self.pack(like), src, group), like), strict=True):
+                tensor.copy_(part)
+
+    def gather_integers(self, values: Sequence[int], group: Group | None = None) -> list[list[int]]:
+        """Each member's `values`, of which all have equally many."""
+        if self.size(group) == 1:
+            return [list(values)]
+        return self.gather(torch.tensor(values, dtype=torch.int64).to(self.device), group).cpu().tolist()

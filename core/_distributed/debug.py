@@ -1,0 +1,88 @@
+"""With `debug`, the ranks compare each collective call before they make it."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from core._contracts.errors import PACKAGE_FOLDER, CoreError
+from core._contracts.values import Group
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
+from core._utils.trees import map_tree
+
+
+def outline(tree: Any, free_dim: int | None = None) -> str:
+    """A tree's structure, dtypes and shapes, without the length of a dimension that may differ."""
+
+    def leaf(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return _Word("number" if isinstance(value, numbers.Number) else type(value).__name__)
+        sizes = list(map(str, value.shape))
+        if free_dim is not None and -len(sizes) <= free_dim < len(sizes):
+            sizes[free_dim] = "*"
+        return _Word(f"{str(value.dtype).removeprefix('torch.')}[{', '.join(sizes)}]")
+
+    def ordered(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {key: ordered(part[key]) for key in sorted(part, key=repr)}
+        return list(map(ordered, part)) if isinstance(part, list | tuple) else part
+
+    return repr(ordered(map_tree(leaf, tree)))
+
+
+class _Word(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class CheckedCommunicator(Communicator):
+    """Also checks the runtime's own exchanges, so that whatever a rank sends first is a check."""
+
+    def __init__(self, plain: Communicator) -> None:
+        super().__init__(plain.strategy)
+        self._plain = plain
+
+    def agree(self, call: str, group: Group | None = None) -> None:
+        if isinstance(group, Group) and self.rank not in group.ranks:
+            return
+        group = group if isinstance(group, Group) else None
+        rows = gather_objects(self._plain, (call, _users_line()), group)
+        if len({each for each, _ in rows}) > 1:
+            ranks_of: dict[tuple[str, str], list[int]] = {}
+            for rank, row in zip(group.ranks if group else range(self.world_size), rows, strict=True):
+                ranks_of.setdefault(row, []).append(rank)
+            labels = [
+                f"rank {', '.join(map(str, ranks[:4]))}{', ...' * (len(ranks) > 4)}" for ranks in ranks_of.values()
+            ]
+            widths = max(map(len, labels)), max(len(each) for each, _ in ranks_of)
+            lines = [
+                f"  {label:{widths[0]}}  {each:{widths[1]}}  at {line}"
+                for label, (each, line) in zip(labels, ranks_of, strict=True)
+            ]
+            cure = "Every rank has to make the same calls in the same order, with the same shapes and dtypes."
+            raise CoreError("\n".join(["The ranks make different collective calls:", *lines, cure]))
+
+    def gather(self, flat: Tensor, group: Group | None) -> Tensor:
+        self.agree(f"an exchange of {outline(flat)}", group)
+        return super().gather(flat, group)
+
+    def reduce(self, flat: Tensor, op: str, group: Group | None) -> Tensor:
+        self.agree(f"a {op} of {outline(flat)}", group)
+        return super().reduce(flat, op, group)
+
+    def broadcast(self, flat: Tensor, src: int, group: Group | None) -> Tensor:
+        self.agree(f"a copy of rank {src}'s {outline(flat)}", group)
+        return super().broadcast(flat, src, group)
+
+
+def _users_line() -> str:
+    frame = sys._getframe()
+    libraries = (PACKAGE_FOLDER, *sys.modules["torch"].__path__, sys.modules["contextlib"].__file__ or "<", "<")
+    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,99 @@
+"""When a rank ends with an exception: tell the others, or find out whose failure it is an effect of."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import socket
+import time
+import traceback
+from pathlib import Path
+
+import attrs
+from attrs import frozen
+
+from core._contracts.errors import PACKAGE_FOLDER, CoreError, RankError, UsageError
+from core._contracts.strategy import Strategy
+
+# What a rank says when another rank has gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|remote process exited|ncclRemoteError"
+    r"|Timed out waiting \d+ms"
+)
+
+
+@frozen
+class Report:
+    rank: int
+    host: str  # empty if the text says who has failed
+    exit_code: int
+    text: str
+    time: float
+    is_effect: bool = False  # it only lost its connection to the rank that failed
+    is_plain: bool = False  # one of our own messages, which needs no traceback
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, tracebacks: bool) -> Report:
+        frames = error.__traceback__
+        while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        plain = isinstance(error, CoreError) and not tracebacks
+        if plain:
+            theirs = [frame for frame in traceback.extract_tb(frames) if not _is_ours(frame.filename)]
+            text = str(error) + "".join(f"\n  at {frame.filename}:{frame.lineno}" for frame in theirs[:1])
+        else:
+            text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        lost = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+        if isinstance(error, RankError) and error.rank != rank:  # the runtime has found the cause
+            return cls(error.rank, "", error.exit_code % 256 or 1, str(error), time.time(), True)
+        return cls(
+            rank,
+            socket.gethostname(),
+            2 if plain and isinstance(error, UsageError) else 1,
+            text,
+            time.time(),
+            lost,
+            plain,
+        )
+
+    def as_error(self) -> RankError:
+        text = f"Rank {self.rank} on {self.host} failed:\n{self.text}" if self.host else self.text
+        if self.is_effect and self.host:
+            text += "\nAnother rank has ended, or did not make this collective call. Every rank has to make the same."
+        return RankError(text, self.rank, self.exit_code)
+
+    def write(self, folder: str) -> None:
+        draft = Path(folder, f"report-{os.urandom(8).hex()}.draft")
+        draft.write_text(json.dumps(attrs.asdict(self)))
+        os.replace(draft, draft.with_suffix(".json"))
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith((PACKAGE_FOLDER, "<frozen runpy>")) or filename.endswith("runpy.py")
+
+
+def ending(rank: int, exit_code: int) -> str:
+    who = f"Rank {rank} on {socket.gethostname()}"
+    if exit_code >= 0:
+        return f"{who} exited with code {exit_code}."
+    names = {sign.value: sign.name for sign in signal.Signals}
+    hint = {
+        -signal.SIGKILL: " If nobody sent it, the machine ran out of memory.",
+        -signal.SIGABRT: " A back end does that when the ranks make different collective calls; --debug shows them.",
+    }.get(exit_code, "")
+    return f"{who} was killed by {names.get(-exit_code, f'signal {-exit_code}')}.{hint}"
+
+
+def trace_failure(strategy: Strategy, error: BaseException | None) -> RankError | None:
+    """The first cause, if `error` is only a lost connection."""
+    rank = strategy.environment.global_rank
+    if isinstance(error, SystemExit) and error.code:
+        code = error.code if isinstance(error.code, int) else 1
+        strategy.share_failure(RankError(ending(rank, code), rank, code), is_effect=False)
+    elif isinstance(error, Exception):
+        report = Report.of(error, rank, tracebacks=True)
+        cause = strategy.share_failure(attrs.evolve(report, is_effect=False).as_error(), report.is_effect)
+        return cause if report.is_effect else None
+    return None

@@ -1,0 +1,111 @@
+"""Exchange picklable values. Their device tensors land on the receiver's device, never on the sender's."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from core._contracts.errors import CoreError, describe
+from core._contracts.values import Group
+from core._distributed.communicator import Communicator
+
+
+@frozen
+class _Slot:
+    """A tensor that was taken out of a pickle."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+    trainable: bool | None  # None: not a Parameter
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Slot:
+        trainable = tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else None
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu", trainable)
+
+    def place(self, content: Tensor, device: torch.device) -> Tensor:
+        content = content if self.on_cpu else content.to(device)
+        return content if self.trainable is None else torch.nn.Parameter(content, self.trainable)
+
+
+@frozen
+class _Message:
+    body: bytes
+    slots: Sequence[_Slot] = ()
+    error: str = ""
+
+    def check(self) -> None:
+        if self.error:
+            raise CoreError(self.error)
+
+    def open(self, contents: Sequence[Tensor], device: torch.device) -> Any:
+        self.check()
+        tensors = [slot.place(content, device) for slot, content in zip(self.slots, contents, strict=True)]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, position: int) -> Tensor:
+                return tensors[position]
+
+        return Unpickler(io.BytesIO(self.body)).load()
+
+
+def _seal(value: Any, rank: int) -> tuple[_Message, list[Tensor]]:
+    """Pickle a value without its tensors. A failure travels as a message too, so that nobody is left waiting."""
+    found: dict[int, tuple[int, Tensor]] = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, item: object) -> int | None:
+            if isinstance(item, Tensor) and item.layout == torch.strided and not item.is_meta:
+                return found.setdefault(id(item), (len(found), item))[0]
+            return None
+
+    body = io.BytesIO()
+    try:
+        Pickler(body).dump(value)
+    except Exception as error:
+        return _Message(b"", error=f"Rank {rank}'s value cannot be pickled ({describe(error)}). Send plain data."), []
+    tensors = [tensor for _, tensor in found.values()]
+    return _Message(body.getvalue(), [_Slot.of(tensor) for tensor in tensors]), [each.detach() for each in tensors]
+
+
+def _padded(data: bytes, size: int, device: torch.device) -> Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8).to(device)
+
+
+def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -> list[Any]:
+    """Each member's `value`, in rank order."""
+    if comm.size(group) == 1:
+        return [value]
+    message, tensors = _seal(value, comm.rank)
+    data = pickle.dumps((message, [tensor.to("cpu", copy=True) for tensor in tensors]))
+    longest = max(size for (size,) in comm.gather_integers([len(data)], group))
+    rows = comm.gather(_padded(data, longest, comm.device), group).cpu().numpy()
+    return [message.open(contents, comm.device) for message, contents in map(pickle.loads, rows)]
+
+
+def broadcast_object(comm: Communicator, value: Any, src: int = 0, group: Group | None = None) -> Any:
+    """A copy of `src`'s value. Its tensors travel as tensors, in one exchange for each dtype."""
+    message, tensors = _seal(value if comm.rank == src else None, comm.rank)
+    if comm.size(group) > 1:
+        data = pickle.dumps(message) if comm.rank == src else b""
+        size = int(comm.broadcast(torch.tensor([len(data)]).to(comm.device), src, group))
+        message = pickle.loads(comm.broadcast(_padded(data, size, comm.device), src, group).cpu().numpy().data)
+    message.check()
+    if comm.rank == src:
+        contents = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    else:
+        contents = [
+            torch.zeros(slot.shape, dtype=slot.dtype, device="cpu" if slot.on_cpu else comm.device)
+            for slot in message.slots
+        ]
+    if comm.size(group) > 1:
+        comm.broadcast_into(contents, src, group)
+    return message.open(contents, comm.device)

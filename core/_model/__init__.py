@@ -1,0 +1,1 @@
+"""Prepared models: their placement, their precision and their calls."""

@@ -1,0 +1,128 @@
+"""Move and cast models so that ties hold and optimizers follow, on devices that make new parameters too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from core._distributed.shards import Shards
+from core._model.precision import Precision
+from core._utils.trees import map_tree
+
+_LAYOUT_DIMENSIONS = {torch.channels_last: (4,), torch.channels_last_3d: (5,), torch.contiguous_format: (4, 5)}
+
+
+def in_layout(tensor: Tensor, layout: torch.memory_format | None) -> Tensor:
+    """Apply a memory format to a tensor that has the dimensions for it."""
+    if layout is not None and tensor.dim() in _LAYOUT_DIMENSIONS[layout] and tensor.layout == torch.strided:
+        return tensor.to(memory_format=layout)
+    return tensor
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for module in model.modules():
+        yield from ((module, *each) for each in module.named_parameters(recurse=False, remove_duplicate=False))
+        yield from ((module, *each) for each in module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+class Placement:
+    """Remembers which tensor took the place of which, for as long as something still holds the old one."""
+
+    def __init__(self) -> None:
+        self._successors = WeakIdKeyDictionary()
+
+    @property
+    def has_replaced(self) -> bool:
+        """Something still holds a tensor that has been replaced."""
+        return bool(self._successors)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        while tensor in self._successors:
+            tensor = self._successors[tensor]
+        return tensor
+
+    @contextmanager
+    def replacing(self, model: nn.Module) -> Iterator[None]:
+        """Around anything that may put new tensors into `model`. What was one tensor is one tensor afterwards."""
+        before = list(slots(model))
+        yield
+        for module, name, old in before:
+            new = getattr(module, name)
+            if old in self._successors:
+                setattr(module, name, self.current(old))
+            elif new is not old:
+                self._successors[old] = new
+
+    def move(self, model: nn.Module, device: torch.device) -> None:
+        with self.replacing(model):
+            model.to(device)
+
+    def convert(self, model: nn.Module, precision: Precision, layout: torch.memory_format | None) -> None:
+        """Cast the model, and lay out its weights."""
+        if precision.weights is None and layout is None:
+            return
+        kept = precision.tensors_to_keep(model)
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) in kept:
+                return tensor
+            return precision.cast(tensor) if nn.parameter.is_lazy(tensor) else in_layout(precision.cast(tensor), layout)
+
+        with self.replacing(model):
+            model._apply(convert)  # `to` cannot leave a buffer out
+
+    def follow(self, optimizer: Optimizer, shards: Shards) -> None:
+        """Point an optimizer at its parameters' successors, and bring its state to their device and dtype."""
+        for group in optimizer.param_groups:
+            for position, old in enumerate(group["params"]):
+                new = group["params"][position] = self.current(old)  # in place: LBFGS keeps this very list
+                if old in optimizer.state:
+                    on_device = bool(group.get("fused") or group.get("capturable"))
+                    state = optimizer.state.pop(old)
+                    optimizer.state[new] = {
+                        key: _beside(new, key, value, on_device, shards) for key, value in state.items()
+                    }
+
+
+def _beside(parameter: Tensor, key: object, state: Any, step_on_device: bool, shards: Shards) -> Any:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Tensor) or shards.is_sharded(value):
+            return value
+        if key == "step":  # torch counts on the CPU in float32, unless the optimizer's kernel needs the count
+            return value.to(parameter.device) if step_on_device else value.cpu()
+        if parameter.dim() and not value.dim():  # a number, such as a product of betas, in a dtype of its own
+            return value.to(parameter.device) if step_on_device or not value.is_cpu else value
+        same_kind = value.is_floating_point() and parameter.is_floating_point()
+        dtype = parameter.dtype if same_kind else value.dtype
+        if value.shape != parameter.shape or value.is_sparse:
+            return value.to(parameter.device, dtype)
+        if shards.is_sharded(parameter):
+            return shards.fill(torch.empty_like(parameter, dtype=dtype, requires_grad=False), value)
+        if (value.device, value.dtype, value.stride()) == (parameter.device, dtype, parameter.stride()):
+            return value
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(value)
+
+    return map_tree(convert, state)
+
+
+def move_loose(tensor: Tensor, device: torch.device, precision: Precision) -> None:
+    """Move a parameter that belongs to no model. The object has to stay: only the user's variable refers to it."""
+    if tensor.device == device and precision.cast(tensor).dtype == tensor.dtype:
+        return
+    new = precision.cast(tensor.detach()).to(device)
+    tensor.grad = None
+    try:
+        tensor.data = new
+    except RuntimeError:  # the device has tensors of another kind
+        new = nn.Parameter(new) if isinstance(tensor, nn.Parameter) else new
+        torch.utils.swap_tensors(tensor, new.requires_grad_(tensor.requires_grad))

@@ -1,0 +1,1 @@
+"""Finding plugins, ranking their offers, and routing operations to them. No torch."""

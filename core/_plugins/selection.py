@@ -1,0 +1,146 @@
+"""Choose and build the accelerator, the environment and the strategy of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import attrs
+
+from core._contracts.accelerator import Accelerator
+from core._contracts.config import Config, Launch, flag
+from core._contracts.environment import Environment
+from core._contracts.errors import CoreError, UsageError, describe, nearest, suggest
+from core._contracts.strategy import Strategy
+from core._contracts.values import Decline, Offer
+from core._plugins.discovery import Plugin, discover
+from core._plugins.ranking import Ranking, rank
+
+Part = TypeVar("Part", Accelerator, Environment, Strategy)
+
+
+class _StartOver(Exception):
+    """A plugin was set aside after some of its answers had been ranked."""
+
+
+class Selection:
+    """The plugins and their rankings. These stay readable when `choose` fails part of the way."""
+
+    accelerator: Accelerator
+    environment: Environment
+    strategy: Strategy
+
+    def __init__(self, config: Config, environ: Mapping[str, str]) -> None:
+        self.config = config
+        self.plugins = discover(environ, config.plugins)
+        self.rankings: dict[str, Ranking] = {}
+        self._environ = MappingProxyType(dict(environ))
+
+    def choose(self, *, launching: bool = False) -> Selection:
+        """Rank and build all three. When `launching`, unset `devices` means all of them."""
+        while True:
+            self.rankings.clear()
+            try:
+                self._choose(launching)
+            except _StartOver:
+                continue
+            return self
+
+    def _choose(self, launching: bool) -> None:
+        values: dict[str, Any] = {"config": self.config, "environ": self._environ}
+        self.accelerator = values["accelerator"] = self._build(Accelerator, "create_accelerator", values)
+        self.accelerator.check_precision(self.config.precision)
+        self.environment = values["environment"] = self._build(Environment, "detect_environment", values)
+        if launching or (self.config.devices and not self.environment.may_bind_devices):
+            indices = self.accelerator.select_devices(self.config.devices)
+            values["config"] = attrs.evolve(self.config, devices=self.config.devices or len(indices))
+        self.strategy = self._build(Strategy, "make_strategy", values)
+        self.config = values["config"]
+
+    def _build(self, contract: type[Part], hook: str, values: Mapping[str, Any]) -> Part:
+        kind = contract.__name__.lower()
+        ranking = rank(kind, getattr(self.config, kind), hook, values, self.plugins)
+        if any(each.plugin.status != "loaded" for earlier in self.rankings.values() for each in earlier.candidates):
+            raise _StartOver
+        if contract is Strategy and (valid := self.accelerator.strategies) is not None:
+            ranking.admit_only(valid, f"accelerator {self.accelerator.name} works only with {', '.join(valid)}")
+        self.rankings[kind] = ranking
+        winner = ranking.choose(self.plugins)
+        assert isinstance(winner.answer, Offer)
+        failed = f"The {kind} {winner.name!r} of plugin {winner.plugin} was chosen, but"
+        cure = f"Repair the plugin, or block it with CORE_DISABLE_PLUGINS={winner.plugin.name}."
+        try:
+            part = winner.answer.build()
+        except CoreError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise CoreError(f"{failed} its build() raised {describe(error)}. {cure}") from error
+        if not isinstance(part, contract):
+            raise CoreError(f"{failed} its build() returned {part!r}, not a core.{contract.__name__}. {cure}")
+        if not part.name:
+            part.name = winner.name
+        return part
+
+    def plugin_of(self, kind: str) -> Plugin:
+        winner = self.rankings[kind].winner
+        assert winner is not None
+        return winner.plugin
+
+    def warnings(self) -> list[str]:
+        """What the user should hear without asking."""
+        messages = [
+            f"Plugin {plugin} was set aside: {str(plugin.error).rstrip('.')}. "
+            + (f"Repair or uninstall it, or set CORE_DISABLE_PLUGINS={plugin.name}." if plugin.distribution else "")
+            for plugin in self.plugins
+            if plugin.status == "broken"
+        ]
+        for ranking in self.rankings.values():
+            offered = {each.name for each in ranking.candidates if each.priority is not None}
+            messages += [
+                f"The {ranking.kind} {each.name!r} is not used: {each.answer.reason}"
+                for each in ranking.candidates
+                if isinstance(each.answer, Decline) and each.answer.warn
+                if not ranking.asked and each.name not in offered
+            ]
+        return messages
+
+    def check_options(self) -> list[str]:
+        """Refuse keys that a chosen part does not know. Returns warnings about names that look misspelt."""
+        for part in (self.accelerator, self.environment, self.strategy):
+            for key in self.config.options.get(part.name, ()):
+                if key not in (known := part.option_names()):
+                    raise UsageError(f"{part.name!r} has no option {key!r}. {suggest(str(key), known)}")
+        names = {name for plugin in self.plugins for name in (plugin.name, *plugin.offered)}
+        return [
+            f"options[{name!r}] is for nothing that is installed, so it is ignored. Did you mean {match!r}?"
+            for name in self.config.options
+            if name not in names and (match := nearest(name, names, cutoff=0.65))
+        ]
+
+    def as_launch(self, flags: Mapping[str, Any]) -> Launch:
+        launcher = type(self.strategy).launch
+        return Launch(
+            flags=dict(flags),
+            accelerator=self.accelerator.name,
+            strategy=self.strategy.name,
+            launcher=f"{launcher.__module__}.{launcher.__qualname__}",
+            device_count=self.config.device_count or 1,
+            warned=self.warnings(),
+        )
+
+    def check_launch(self, launch: Launch) -> None:
+        """Refuse a choice for which the launcher would have started other ranks than it did."""
+        other_launcher = launch.device_count > 1 and self.as_launch({}).launcher != launch.launcher
+        other_count = (
+            self.accelerator.name != launch.accelerator
+            and "devices" not in launch.flags
+            and len(self.accelerator.select_devices(None)) != launch.device_count
+        )
+        if other_launcher or other_count:
+            kind = "strategy" if self.accelerator.name == launch.accelerator else "accelerator"
+            name = getattr(self, kind).name
+            raise UsageError(
+                f"The script asks for {kind}={name!r}, but the launcher had to choose before the script ran, and "
+                f"chose {getattr(launch, kind)!r}. Add {flag(kind, name)} to `core run`."
+            )

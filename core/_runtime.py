@@ -1,0 +1,423 @@
+"""`Runtime`: the one object that a script talks to."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from core._checkpoint.loading import load
+from core._checkpoint.parts import Parts
+from core._checkpoint.saving import save
+from core._contracts.accelerator import Accelerator
+from core._contracts.environment import Environment
+from core._contracts.errors import CoreError
+from core._contracts.strategy import Strategy
+from core._contracts.values import Group, StepResult
+from core._data.loader import Loader, Services
+from core._data.samples import Samples
+from core._data.tracker import BatchTracker
+from core._distributed.collectives import Collectives
+from core._distributed.debug import CheckedCommunicator, outline
+from core._distributed.failures import trace_failure
+from core._distributed.randomness import Randomness
+from core._distributed.start import select, start
+from core._distributed.stopping import Stopping
+from core._model import view
+from core._model.calls import Calls, StepMarker
+from core._model.models import Models
+from core._model.precision import Precision
+from core._plugins.routing import route
+from core._training.training import Training
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """Chooses the devices and the strategy, joins the other ranks, and runs a training loop's steps on them.
+
+    Use it as a context manager. Each setting but the last two is also a `CORE_<NAME>` variable and a flag of
+    `core run`. An argument beats a variable, and must not contradict a flag. `None` and `"auto"` leave one unset.
+
+    Args:
+        accelerator: A name from `core list-plugins`, in place of the best one.
+        strategy: The same, for the strategy.
+        environment: The same, for the environment.
+        devices: A count or a list of indices, for each machine. Unset, it is what the launcher started, or 1.
+        precision: `32` (the default), `64`, `bf16-mixed`, `16-mixed`, `bf16-true` or `16-true`.
+        seed: Seeds Python, NumPy and torch. All ranks draw alike until training starts, and apart from then on.
+        memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
+        timeout: How many seconds a rank waits for the others; 1800 by default.
+        debug: Check that the ranks make the same collective calls, at the cost of speed.
+        options: Options by the name that they are for, such as `{"ddp": {"bucket_cap_mb": 50}}`.
+        plugins: Modules or objects with hooks, used as if they were installed.
+
+    Raises:
+        CoreError: A setting is not valid, or cannot be had here. The message gives the cure.
+
+    Attributes:
+        device: This rank's device.
+        accelerator: The chosen accelerator.
+        strategy: The chosen strategy.
+        environment: The chosen environment.
+        precision: The precision's name.
+        global_rank: This rank, among all.
+        local_rank: This rank, among those of its machine.
+        node_rank: The index of this machine.
+        world_size: The number of ranks.
+    """
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | None = None,
+        strategy: str | None = None,
+        environment: str | None = None,
+        devices: int | Sequence[int] | str | None = None,
+        precision: str | int | None = None,
+        seed: int | None = None,
+        memory_format: str | torch.memory_format | None = None,
+        timeout: float | None = None,
+        debug: bool | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        plugins: Sequence[object] | None = None,
+    ) -> None:
+        selection, notices = select({name: value for name, value in locals().items() if name != "self"})
+        gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
+        comm = start(selection, notices)
+
+        self.accelerator: Accelerator = selection.accelerator
+        self.strategy: Strategy = selection.strategy
+        self.environment: Environment = selection.environment
+        self.device: torch.device = comm.device
+        self.precision: str = selection.config.precision
+        self.global_rank: int = comm.rank
+        self.local_rank: int = self.environment.local_rank
+        self.node_rank: int = self.environment.node_rank
+        self.world_size: int = comm.world_size
+
+        self._randomness = Randomness(selection.config.seed, self.strategy)
+        self._marker = StepMarker(self.accelerator)
+        self._calls = Calls(self.strategy, Precision.named(self.precision), self._randomness, self._marker)
+        self._models = Models(comm, self._calls)
+        self._tracker = BatchTracker(comm)
+        self._collectives = Collectives(comm, partial(gather, self))
+        self._samples = Samples(self._collectives, self._tracker)
+        self._services = Services(comm, self._calls, self._marker, self._randomness, self._tracker, self._models)
+        self._training = Training(comm, self._models, self._tracker, self._marker, partial(step, self))
+        self._parts = Parts(comm, self._models, self._training, self._randomness, self._marker)
+        self._stopping = Stopping(comm)
+        self._checked = comm if isinstance(comm, CheckedCommunicator) else None
+        self._closed, self._process = False, os.getpid()
+        atexit.register(self._close_at_exit)
+
+    @property
+    def is_distributed(self) -> bool:
+        """There is more than one rank."""
+        return self.world_size > 1
+
+    @property
+    def is_global_zero(self) -> bool:
+        """This is the first of all ranks."""
+        return self.global_rank == 0
+
+    @property
+    def is_local_zero(self) -> bool:
+        """This is the first rank of its machine."""
+        return self.local_rank == 0
+
+    @overload
+    def prepare(self, only: DataLoader[Any], /, *, shard: bool = True) -> Loader: ...
+    @overload
+    def prepare(self, only: T, /, *, shard: bool = True) -> T: ...
+    @overload
+    def prepare(self, first: Any, second: Any, /, *others: Any, shard: bool = True) -> tuple[Any, ...]: ...
+    def prepare(self, *objects: Any, shard: bool = True) -> Any:
+        """Make models, optimizers and loaders ready for this run. Every rank has to call it alike.
+
+        A model is moved and cast in place, and gets rank 0's weights; use the object that is returned. An optimizer
+        follows its parameters. A loader yields this rank's share, on the device. A scheduler passes through.
+
+        Args:
+            *objects: Any of these, in any order.
+            shard: With `False`, loaders give every rank every batch.
+
+        Returns:
+            The prepared objects, in order. For one object, that object.
+        """
+        self._check_open()
+        for item in objects:
+            is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
+            if not (isinstance(item, nn.Module | Optimizer | DataLoader | Loader) or is_scheduler):
+                raise CoreError(
+                    f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
+                    "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
+                )
+        # Models go first, so that an optimizer finds its parameters in their place.
+        results = [self._models.prepare_model(item) if isinstance(item, nn.Module) else item for item in objects]
+        for position, item in enumerate(objects):
+            if isinstance(item, Optimizer):
+                self._training.adopt(item)
+            elif isinstance(item, DataLoader | Loader):
+                results[position] = Loader.of(item, self._services, shard)
+        self._training.expect_strangers()
+        if self._training.reducer:
+            self._training.reducer.watch()
+        self._ran(None)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        """The plain module inside a prepared or compiled model. The two share their weights."""
+        return view.unwrap(model)
+
+    def to_device(self, tree: T) -> T:
+        """Move any nesting of tensors, dicts, lists, tuples, dataclasses and objects with `.to`. Dtypes stay."""
+        moved: T = self._calls.to_device(tree)
+        return moved
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The chosen precision, for code outside the model."""
+        return self._calls.precision.context(self.accelerator, self.device)
+
+    def backward(self, loss: Tensor, count: int | Tensor | None = None, **kwargs: Any) -> None:
+        """Add the gradients of `loss`, and average them over the ranks.
+
+        Args:
+            loss: A mean over this rank's batch. Each rank weighs by its share of the current batch.
+            count: How many samples or tokens that mean is over. With it, the gradients are those of the exact mean
+                over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
+            **kwargs: For `Tensor.backward`.
+        """
+        training = self._training
+        if training.direct and count is None and isinstance(loss, Tensor):
+            training.backwards += 1
+            loss.backward(**kwargs)
+            return
+        self._check_open()
+        if self._checked and training.reducer and not training.reducer.is_silent:
+            self._checked.agree("backward()" if count is None else "backward(count=)")
+        if self._randomness.shared:
+            self._randomness.part()
+        training.backward(loss, count, kwargs)
+
+    def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
+        """Inside it, `backward` keeps this model's gradients on their rank. That changes speed, never the result."""
+        if not isinstance(model, nn.Module) or not self._models.has(model):
+            raise CoreError(f"no_sync needs a prepared model, and this {type(model).__name__} is none. Call prepare.")
+        # A sharded model would have to keep whole gradients until they meet, which is the memory that it is to save.
+        reducer = None if self.strategy.shards_models else self._training.reducer
+        return reducer.paused(view.unwrap(model)) if reducer and enabled else nullcontext()
+
+    def clip_grad_norm(self, model: nn.Module | Iterable[Tensor], max_norm: float) -> Tensor:
+        """Clip the averaged, unscaled gradients of a model, or of some parameters. Returns their norm before it."""
+        self._check_open()
+        if isinstance(model, Tensor):
+            model = [model]
+        return self._training.clip(model.parameters() if isinstance(model, nn.Module) else model, max_norm)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> StepResult:
+        """Step once, with gradients that have met. The optimizer sees a closure's loss as the mean over all ranks."""
+        training = self._training
+        if training.direct and id(optimizer) in training.marks:
+            return training.step_hook(optimizer, closure, kwargs)
+        self._check_open()
+        if self._checked:
+            self._checked.agree("optimizer_step()")
+        return training.step(optimizer, closure, kwargs)
+
+    def mark_step(self) -> None:
+        """Run a lazy device's pending graph. Steps and prepared loaders do this by themselves."""
+        self._marker.cut()
+
+    def all_gather(
+        self, tree: Any, group: Group | None = None, sync_grads: bool = False, cat_dim: int | None = None
+    ) -> Any:
+        """Stack each leaf over the ranks, to the shape `(ranks, *shape)`, on one device too.
+
+        Args:
+            tree: Tensors and numbers in any nesting, alike on all ranks.
+            group: The ranks that take part; all by default.
+            sync_grads: Let gradients flow back: an input gets the sum of all ranks' gradients for its part.
+            cat_dim: Concatenate along this dimension instead. The lengths there may differ.
+        """
+        if self._closed or self._checked:
+            self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
+        result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
+        return self._ran(result) if self.accelerator.lazy and not sync_grads else result
+
+    def all_reduce(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
+        """The `sum`, `mean`, `min`, `max` or `product` of each leaf over the ranks, detached.
+
+        Dtypes promote as in `torch.sum`, the mean of integers is a float, and Python numbers stay Python numbers.
+        """
+        self._begin("all_reduce", group, tree, op=op)
+        return self._ran(self._collectives.all_reduce(tree, op, group))
+
+    def all_reduce_(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
+        """`all_reduce` into the tensors themselves, which keep their dtypes."""
+        self._begin("all_reduce", group, tree, op=op)
+        return self._ran(self._collectives.all_reduce(tree, op, group, in_place=True))
+
+    def broadcast(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
+        """A copy of global rank `src`'s value: tensors, or anything picklable. The other ranks may pass `None`."""
+        self._begin("broadcast", group, src=src)
+        return self._ran(self._collectives.broadcast(value, src, group))
+
+    def broadcast_(self, value: T, src: int = 0, group: Group | None = None) -> T:
+        """Fill a tensor, or a tree of them, with global rank `src`'s values."""
+        self._begin("broadcast_", group, value, src=src)
+        self._collectives.broadcast_(value, src, group)
+        return self._ran(value)
+
+    def all_to_all(self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None) -> Tensor:
+        """Split evenly along `split_dim`, send part i to rank i, and join what arrives along `cat_dim`. Detached."""
+        self._begin("all_to_all", group, tensor, split_dim=split_dim, cat_dim=cat_dim)
+        return self._ran(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
+
+    def gather_samples(self, tree: Any) -> Any:
+        """The current batch's per-sample outputs from all ranks, in order, each sample once.
+
+        The leaves are tensors, whose first dimension counts samples, and lists of anything, one item for each sample.
+        Put several in a tuple or a dict.
+        """
+        self._check_open()
+        return self._ran(self._samples.gather(tree))
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self._begin("barrier")
+        if self.is_distributed:
+            self.strategy.barrier()
+
+    def new_group(self, ranks: Iterable[int]) -> Group:
+        """A group of these global ranks, for the collectives. Every rank has to call it, members or not."""
+        self._begin("new_group", ranks=(ranks := list(ranks) if isinstance(ranks, Iterable) else ranks))
+        return self._collectives.new_group(ranks)
+
+    @contextmanager
+    def rank_zero_first(self) -> Iterator[None]:
+        """Rank 0 runs the block, and then the others do: for a download or a cache. It must hold no collective."""
+        if not self.is_global_zero:
+            self.barrier()
+        yield
+        if self.is_global_zero:
+            self.barrier()
+
+    def save(self, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+        """Write a checkpoint into the folder `path`, which then holds either all of it or all of the older one.
+
+        Every rank has to call it, and all have to see the same folder. Each rank's random state is included.
+
+        Args:
+            path: The checkpoint's folder.
+            state: Names for models, optimizers, prepared loaders, other objects with `state_dict`, and plain values.
+
+        Raises:
+            CoreError: On every rank, if any of them failed.
+        """
+        self._begin("save")
+        save(self._parts, path, state)
+
+    def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+        """Restore the objects of `state` in place, and put the checkpoint's plain values into it.
+
+        Every rank has to call it. The checkpoint may come from any strategy, accelerator and number of ranks.
+
+        Args:
+            path: A folder that `save` wrote, or a `.pt` or `.safetensors` file of one model's weights.
+            state: As for `save`. Objects that it leaves out are not loaded.
+
+        Raises:
+            CoreError: On every rank, before anything has changed, if the checkpoint is damaged or does not fit.
+        """
+        self._begin("load")
+        load(self._parts, path, state)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1. It is a collective, and turns true on all ranks at one call.
+
+        From the first call on, these signals no longer end the process: save and return when this is true.
+        """
+        self._begin("should_stop")
+        return self._stopping.should_stop()
+
+    def print(self, *values: Any, **kwargs: Any) -> None:
+        """`print`, on rank 0 only."""
+        if self.is_global_zero:
+            builtins.print(*values, **kwargs)
+
+    def close(self) -> None:
+        """Move unsharded models to the CPU, and free the device and what this runtime started. It is no collective."""
+        self._close(clean=True)
+
+    def _close(self, clean: bool) -> None:
+        if self._closed or self._process != os.getpid():  # a forked child must not close its parent's connections
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        try:
+            self._stopping.close()
+            self._training.close()
+            self._models.close(move_back=clean)
+            self._calls.close()
+        finally:
+            self.strategy.teardown()
+
+    def _fail(self, error: BaseException | None) -> CoreError | None:
+        """Close after an exception. Returns its first cause, if that lies with another rank."""
+        try:
+            return trace_failure(self.strategy, error) if not self._closed and self._process == os.getpid() else None
+        finally:
+            self._close(clean=False)
+
+    def _close_at_exit(self) -> None:
+        if cause := self._fail(getattr(sys, "last_value", None)):
+            builtins.print(cause, file=sys.stderr)
+
+    def _begin(
+        self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
+    ) -> None:
+        self._check_open()
+        if self._checked:
+            words = [outline(tree, free_dim)] * (tree is not None) + [
+                f"{key}={each!r}" for key, each in options.items()
+            ]
+            self._checked.agree(f"{call}({', '.join(words)})", group)
+
+    def _ran(self, result: T) -> T:
+        """Run a lazy device's collective now. Left pending, it would run only on the ranks that read its result."""
+        if self.accelerator.lazy and self.is_distributed:
+            self._marker.cut()
+        return result
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CoreError("This Runtime is closed. Keep the call inside its `with` block, or make a new Runtime.")
+
+    def __enter__(self) -> Runtime:
+        self._check_open()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        elif cause := self._fail(error):
+            raise cause from None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Runtime {self.accelerator.name}, {self.strategy.name}, {self.environment.name}, "
+            f"precision {self.precision}, rank {self.global_rank} of {self.world_size}>"
+        )

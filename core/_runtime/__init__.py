@@ -1,1 +1,0 @@
-"""What a script calls: `Runtime`, and the parts that do its work."""
