@@ -7,7 +7,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar, overload
 
@@ -24,20 +24,24 @@ from core._contracts.environment import Environment
 from core._contracts.errors import CoreError
 from core._contracts.strategy import Strategy
 from core._contracts.values import Group, StepResult
-from core._data.loader import Loader, Services
+from core._data.batches import Shard
+from core._data.loader import Loader, Loaders
 from core._data.samples import Samples
 from core._data.tracker import BatchTracker
 from core._distributed.collectives import Collectives
-from core._distributed.debug import CheckedCommunicator, outline
 from core._distributed.failures import trace_failure
 from core._distributed.randomness import Randomness
 from core._distributed.start import select, start
 from core._distributed.stopping import Stopping
 from core._model import view
-from core._model.calls import Calls, StepMarker
+from core._model.calls import Calls
+from core._model.marker import StepMarker
 from core._model.models import Models
-from core._model.precision import Precision
+from core._model.preparation import Preparation
 from core._plugins.routing import route
+from core._training.gradients import Gradients
+from core._training.preparing import prepare
+from core._training.replicas import Replicas
 from core._training.training import Training
 
 T = TypeVar("T")
@@ -58,7 +62,7 @@ class Runtime:
         seed: Seeds Python, NumPy and torch. All ranks draw alike until training starts, and apart from then on.
         memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
         timeout: How many seconds a rank waits for the others; 1800 by default.
-        debug: Check that the ranks make the same collective calls, at the cost of speed.
+        debug: Check that the ranks make the same collective calls, and hold the same weights after every step.
         options: Options by the name that they are for, such as `{"ddp": {"bucket_cap_mb": 50}}`.
         plugins: Modules or objects with hooks, used as if they were installed.
 
@@ -106,18 +110,21 @@ class Runtime:
         self.node_rank: int = self.environment.node_rank
         self.world_size: int = comm.world_size
 
-        self._randomness = Randomness(selection.config.seed, self.strategy)
-        self._marker = StepMarker(self.accelerator)
-        self._calls = Calls(self.strategy, Precision.named(self.precision), self._randomness, self._marker)
-        self._models = Models(comm, self._calls)
-        self._tracker = BatchTracker(comm)
+        self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
+        randomness, models, tracker = Randomness(selection.config.seed, comm), Models(comm), BatchTracker(comm)
+        calls = self._calls = Calls(models.shards, self.strategy, randomness, self._marker)
+        preparation = self._preparation = Preparation(comm, models, calls)
         self._collectives = Collectives(comm, partial(gather, self))
-        self._samples = Samples(self._collectives, self._tracker)
-        self._services = Services(comm, self._calls, self._marker, self._randomness, self._tracker, self._models)
-        self._training = Training(comm, self._models, self._tracker, self._marker, partial(step, self))
-        self._parts = Parts(comm, self._models, self._training, self._randomness, self._marker)
-        self._stopping = Stopping(comm)
-        self._checked = comm if isinstance(comm, CheckedCommunicator) else None
+        self._samples = Samples(self._collectives, tracker)
+        self._loaders = Loaders(comm, calls, self._marker, randomness, tracker, models)
+        gradients = Gradients(comm, models, tracker)
+        replicas = Replicas(comm, models, calls, tracker) if self.is_distributed else None
+        self._training = Training(
+            comm, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
+        )
+        self._parts = Parts(
+            comm, models, preparation, gradients, self._training, self._loaders, randomness, self._marker
+        )
         self._closed, self._process = False, os.getpid()
         atexit.register(self._close_at_exit)
 
@@ -137,44 +144,28 @@ class Runtime:
         return self.local_rank == 0
 
     @overload
-    def prepare(self, only: DataLoader[Any], /, *, shard: bool = True) -> Loader: ...
+    def prepare(self, only: DataLoader[Any], /, *, shard: Shard = True) -> Loader: ...
     @overload
-    def prepare(self, only: T, /, *, shard: bool = True) -> T: ...
+    def prepare(self, only: T, /, *, shard: Shard = True) -> T: ...
     @overload
-    def prepare(self, first: Any, second: Any, /, *others: Any, shard: bool = True) -> tuple[Any, ...]: ...
-    def prepare(self, *objects: Any, shard: bool = True) -> Any:
+    def prepare(self, first: Any, second: Any, /, *others: Any, shard: Shard = True) -> tuple[Any, ...]: ...
+    def prepare(self, *objects: Any, shard: Shard = True) -> Any:
         """Make models, optimizers and loaders ready for this run. Every rank has to call it alike.
 
         A model is moved and cast in place, and gets rank 0's weights; use the object that is returned. An optimizer
         follows its parameters. A loader yields this rank's share, on the device. A scheduler passes through.
+        Preparing a model again prepares the layers that have been put into it since.
 
         Args:
             *objects: Any of these, in any order.
-            shard: With `False`, loaders give every rank every batch.
+            shard: For loaders. With `False`, every rank gets every batch. `"already"` says that the data is split by
+                rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` finds that out.
 
         Returns:
             The prepared objects, in order. For one object, that object.
         """
         self._check_open()
-        for item in objects:
-            is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
-            if not (isinstance(item, nn.Module | Optimizer | DataLoader | Loader) or is_scheduler):
-                raise CoreError(
-                    f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
-                    "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
-                )
-        # Models go first, so that an optimizer finds its parameters in their place.
-        results = [self._models.prepare_model(item) if isinstance(item, nn.Module) else item for item in objects]
-        for position, item in enumerate(objects):
-            if isinstance(item, Optimizer):
-                self._training.adopt(item)
-            elif isinstance(item, DataLoader | Loader):
-                results[position] = Loader.of(item, self._services, shard)
-        self._training.expect_strangers()
-        if self._training.reducer:
-            self._training.reducer.watch()
-        self._ran(None)
-        return results[0] if len(results) == 1 else tuple(results)
+        return self._marker.flush(prepare(objects, shard, self._preparation, self._training, self._loaders))
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         """The plain module inside a prepared or compiled model. The two share their weights."""
@@ -198,44 +189,28 @@ class Runtime:
                 over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
             **kwargs: For `Tensor.backward`.
         """
-        training = self._training
-        if training.direct and count is None and isinstance(loss, Tensor):
-            training.backwards += 1
-            loss.backward(**kwargs)
-            return
         self._check_open()
-        if self._checked and training.reducer and not training.reducer.is_silent:
-            self._checked.agree("backward()" if count is None else "backward(count=)")
-        if self._randomness.shared:
-            self._randomness.part()
-        training.backward(loss, count, kwargs)
+        self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
         """Inside it, `backward` keeps this model's gradients on their rank. That changes speed, never the result."""
-        if not isinstance(model, nn.Module) or not self._models.has(model):
-            raise CoreError(f"no_sync needs a prepared model, and this {type(model).__name__} is none. Call prepare.")
-        # A sharded model would have to keep whole gradients until they meet, which is the memory that it is to save.
-        reducer = None if self.strategy.shards_models else self._training.reducer
-        return reducer.paused(view.unwrap(model)) if reducer and enabled else nullcontext()
+        return self._training.no_sync(model, enabled)
 
-    def clip_grad_norm(self, model: nn.Module | Iterable[Tensor], max_norm: float) -> Tensor:
-        """Clip the averaged, unscaled gradients of a model, or of some parameters. Returns their norm before it."""
+    def clip_grad_norm(self, model: nn.Module | Iterable[nn.Module | Tensor], max_norm: float) -> Tensor:
+        """Clip the averaged, unscaled gradients of a model, or of a list of models and parameters, by one norm.
+
+        Returns:
+            Their norm before clipping.
+        """
         self._check_open()
-        if isinstance(model, Tensor):
-            model = [model]
-        return self._training.clip(model.parameters() if isinstance(model, nn.Module) else model, max_norm)
+        return self._training.clip(model, max_norm)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> StepResult:
-        """Step once, with gradients that have met. The optimizer sees a closure's loss as the mean over all ranks."""
-        training = self._training
-        if training.direct and id(optimizer) in training.marks:
-            return training.step_hook(optimizer, closure, kwargs)
+        """Step once, with averaged gradients. The optimizer sees a closure's loss as the mean over all ranks."""
         self._check_open()
-        if self._checked:
-            self._checked.agree("optimizer_step()")
-        return training.step(optimizer, closure, kwargs)
+        return self._training.step(optimizer, closure, kwargs)
 
     def mark_step(self) -> None:
         """Run a lazy device's pending graph. Steps and prepared loaders do this by themselves."""
@@ -252,10 +227,9 @@ class Runtime:
             sync_grads: Let gradients flow back: an input gets the sum of all ranks' gradients for its part.
             cat_dim: Concatenate along this dimension instead. The lengths there may differ.
         """
-        if self._closed or self._checked:
-            self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
+        self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
         result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
-        return self._ran(result) if self.accelerator.lazy and not sync_grads else result
+        return result if sync_grads else self._marker.flush(result)
 
     def all_reduce(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """The `sum`, `mean`, `min`, `max` or `product` of each leaf over the ranks, detached.
@@ -263,28 +237,28 @@ class Runtime:
         Dtypes promote as in `torch.sum`, the mean of integers is a float, and Python numbers stay Python numbers.
         """
         self._begin("all_reduce", group, tree, op=op)
-        return self._ran(self._collectives.all_reduce(tree, op, group))
+        return self._marker.flush(self._collectives.all_reduce(tree, op, group))
 
     def all_reduce_(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
         """`all_reduce` into the tensors themselves, which keep their dtypes."""
         self._begin("all_reduce", group, tree, op=op)
-        return self._ran(self._collectives.all_reduce(tree, op, group, in_place=True))
+        return self._marker.flush(self._collectives.all_reduce(tree, op, group, in_place=True))
 
     def broadcast(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
         """A copy of global rank `src`'s value: tensors, or anything picklable. The other ranks may pass `None`."""
         self._begin("broadcast", group, src=src)
-        return self._ran(self._collectives.broadcast(value, src, group))
+        return self._marker.flush(self._collectives.broadcast(value, src, group))
 
     def broadcast_(self, value: T, src: int = 0, group: Group | None = None) -> T:
         """Fill a tensor, or a tree of them, with global rank `src`'s values."""
         self._begin("broadcast_", group, value, src=src)
         self._collectives.broadcast_(value, src, group)
-        return self._ran(value)
+        return self._marker.flush(value)
 
     def all_to_all(self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None) -> Tensor:
         """Split evenly along `split_dim`, send part i to rank i, and join what arrives along `cat_dim`. Detached."""
         self._begin("all_to_all", group, tensor, split_dim=split_dim, cat_dim=cat_dim)
-        return self._ran(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
+        return self._marker.flush(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
 
     def gather_samples(self, tree: Any) -> Any:
         """The current batch's per-sample outputs from all ranks, in order, each sample once.
@@ -293,7 +267,7 @@ class Runtime:
         Put several in a tuple or a dict.
         """
         self._check_open()
-        return self._ran(self._samples.gather(tree))
+        return self._marker.flush(self._samples.gather(tree))
 
     def barrier(self) -> None:
         """Wait for all ranks."""
@@ -369,9 +343,9 @@ class Runtime:
         atexit.unregister(self._close_at_exit)
         try:
             self._stopping.close()
-            self._training.close()
-            self._models.close(move_back=clean)
+            self._preparation.close(move_back=clean)
             self._calls.close()
+            self._training.close(clean)
         finally:
             self.strategy.teardown()
 
@@ -386,21 +360,9 @@ class Runtime:
         if cause := self._fail(getattr(sys, "last_value", None)):
             builtins.print(cause, file=sys.stderr)
 
-    def _begin(
-        self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
-    ) -> None:
+    def _begin(self, call: str, /, *details: Any, **options: Any) -> None:
         self._check_open()
-        if self._checked:
-            words = [outline(tree, free_dim)] * (tree is not None) + [
-                f"{key}={each!r}" for key, each in options.items()
-            ]
-            self._checked.agree(f"{call}({', '.join(words)})", group)
-
-    def _ran(self, result: T) -> T:
-        """Run a lazy device's collective now. Left pending, it would run only on the ranks that read its result."""
-        if self.accelerator.lazy and self.is_distributed:
-            self._marker.cut()
-        return result
+        self._comm.announce(call, *details, **options)
 
     def _check_open(self) -> None:
         if self._closed:

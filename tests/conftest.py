@@ -7,6 +7,15 @@ pytest.register_assert_rewrite("support", "installs")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="run tests/cuda/test_gpu.py, which fails without a GPU")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--programs", type=int, default=200, help="how many programs tests/fuzz draws")
+    parser.addoption("--program-seed", type=int, default=0, help="the seed that it draws them with")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True, scope="session")

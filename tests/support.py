@@ -3,13 +3,16 @@
 import functools
 import itertools
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
@@ -129,6 +132,14 @@ def _run_cases(outer, module, name):
         except BaseException:
             outcomes[key] = traceback.format_exc()
     return outcomes
+
+
+@contextmanager
+def shared_folder(rt):
+    folder = rt.broadcast(tempfile.mkdtemp() if rt.is_global_zero else None)
+    yield folder
+    rt.barrier()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def regression(samples, seed=0, dtype=torch.float64):

@@ -34,6 +34,8 @@ class TorchDevice(core.Accelerator):
     def __init__(self, kind: str) -> None:
         import torch
 
+        from builtin_plugins.compat import vendor_device_type
+
         self._kind = kind
         backends = torch.distributed.Backend.default_device_backend_map if torch.distributed.is_available() else {}
         if backends.get(kind, "gloo") == "gloo":  # which carries few devices' tensors
@@ -41,7 +43,7 @@ class TorchDevice(core.Accelerator):
         else:
             self.distributed_backend = backends[kind]
         halves = {torch.bfloat16: "bf16", torch.float16: "16"}
-        if kind == torch._C._get_privateuse1_backend_name():  # a vendor's device has to say what it can do
+        if kind == vendor_device_type():  # a vendor's device has to say what it can do
             supported: list[torch.dtype] = getattr(torch.get_device_module(kind), "get_amp_supported_dtype", list)()
             halves = {dtype: name for dtype, name in halves.items() if dtype in supported}
         modes = ("mixed", "true") if torch.amp.is_autocast_available(kind) else ("true",)

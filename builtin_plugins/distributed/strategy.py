@@ -73,3 +73,6 @@ class ProcessGroupStrategy(core.Strategy):
 
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         return self._world.all_to_all(tensor, group)
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        return self._world.all_gather_bytes(data)

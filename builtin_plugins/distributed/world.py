@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import core
+from builtin_plugins import compat
 from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
 from builtin_plugins.distributed.rendezvous import join_ranks
 from builtin_plugins.distributed.watchdog import MARGIN_SECONDS, Watchdog
@@ -31,12 +32,12 @@ _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_
 
 class World:
     def __init__(self, strategy: core.Strategy, bind: Callable[[], None]) -> None:
-        """`bind` sets the strategy's device. It comes after the meeting, which may reveal the local rank."""
+        """`bind` sets the strategy's device. It comes after the rendezvous, which may reveal the local rank."""
         accelerator, environment = strategy.accelerator, strategy.environment
         self._size, self._staged = environment.world_size, accelerator.collectives_on_cpu
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
-        self._groups: dict[str, Any] = {}
-        self._made = 0
+        self._groups: list[Any] = []
+        self._hosts: Any = None  # a group for the CPU, if the world's own is for devices
         self._interface: str | None = None
         self._gather_all: Callable[[Tensor, Tensor], Any] | None = None
         self.watchdog: Watchdog | None = None
@@ -48,6 +49,7 @@ class World:
         self._device = strategy.device
         if self._adopted:
             self._adopt(strategy)
+            self._join_hosts()
             return
         if not dist.is_available() or not all(
             dist.is_backend_available(each.split(":")[-1]) for each in backend.split(",")
@@ -68,15 +70,13 @@ class World:
         sys.excepthook = excepthook
         if self._is_gloo:  # past torch's checks of the arguments, which take a tenth as long as a small gather
             self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
+        self._join_hosts()
         if rendezvous:
-            self.watchdog = Watchdog(strategy, rendezvous, self._count_calls)
+            self.watchdog = Watchdog(strategy, rendezvous, _count_calls)
 
-    def _count_calls(self) -> dict[str, int]:
-        try:
-            groups = {"all": dist.group.WORLD, **self._groups}
-            return {name: group._get_sequence_number_for_group() for name, group in groups.items()}
-        except (RuntimeError, AttributeError):  # a back end that keeps no count, or a group that the script has ended
-            return {"now": time.monotonic_ns()}
+    def _join_hosts(self) -> None:
+        if self._size > 1 and dist.get_backend() != "gloo":
+            self._hosts = self.new_group(tuple(range(self._size)), "gloo")
 
     def _adopt(self, strategy: core.Strategy) -> None:
         environment = strategy.environment
@@ -92,23 +92,22 @@ class World:
         environment.locate([bytes(row).rstrip(b"\0").decode() for row in rows])
 
     def leave(self) -> None:
-        self._gather_all = None
+        self._gather_all = self._hosts = None
         if self.watchdog:
             self.watchdog.close()
             self.watchdog = None
         if dist.is_initialized():
             if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
                 dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective
-            for group in self._groups.values() if self._adopted else [None]:
+            for group in self._groups if self._adopted else [None]:
                 dist.destroy_process_group(group)
         self._groups.clear()
 
-    def new_group(self, ranks: tuple[int, ...]) -> object:
+    def new_group(self, ranks: tuple[int, ...], backend: str | None = None) -> object:
         with gloo_on(self._interface):
-            group = dist.new_group(list(ranks), timeout=self._timeout)
-        self._made += 1
+            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
         if dist.get_rank() in ranks:
-            self._groups[str(self._made)] = group
+            self._groups.append(group)
         return group
 
     def _out(self, tensor: Tensor) -> Tensor:
@@ -129,6 +128,15 @@ class World:
             _gather_into(received, sent, group.handle if group else None)
         return (received if sent is tensor else self._back(received, tensor.dtype)).view(ranks, -1)
 
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        rows = bytearray(len(data) * self._size)
+        sent, received = (torch.frombuffer(each, dtype=torch.uint8) for each in (bytearray(data), rows))
+        if self._gather_all:
+            self._gather_all(received, sent).wait()
+        else:
+            _gather_into(received, sent, self._hosts)
+        return [bytes(rows[start : start + len(data)]) for start in range(0, len(rows), len(data))]
+
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
         ranks = len(group.ranks) if group else self._size
         if self._is_gloo and ranks <= _FEW_RANKS and tensor.nbytes * ranks <= _FEW_BYTES:
@@ -144,3 +152,10 @@ class World:
         received = torch.empty_like(sent := self._out(tensor))
         dist.all_to_all_single(received, sent, group=group.handle if group else None)
         return self._back(received, tensor.dtype)
+
+
+def _count_calls() -> dict[str, int]:
+    try:
+        return compat.count_collectives()
+    except (RuntimeError, AttributeError):  # a back end that keeps no count never looks idle
+        return {"now": time.monotonic_ns()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import json
 import logging
 import multiprocessing
@@ -20,11 +19,11 @@ from typing import Any
 
 from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 import core
+from builtin_plugins import compat
 from builtin_plugins.distributed.rendezvous import leave_last
 from builtin_plugins.distributed.watchdog import pack, unpack
 from builtin_plugins.launcher.output import Output
@@ -35,13 +34,13 @@ from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
 _AFTER_FAILURE, _AFTER_INTERRUPT = 0.3, 1.5
 
 
-class _Agent(LocalElasticAgent):
+class _Agent(compat.agent_base()):  # type: ignore[misc]
     """torch's own watching expects ranks to return a value, and gives the rest 30 s after a failure."""
 
-    def __init__(self, main: RankMain, meeting: OneMachine, strategy: core.Strategy) -> None:
-        self._main, self._job, self._meeting, self._timeout = main, main.job, meeting, strategy.config.timeout
+    def __init__(self, main: RankMain, rendezvous: OneMachine, strategy: core.Strategy) -> None:
+        self._main, self._job, self._machines, self._timeout = main, main.job, rendezvous, strategy.config.timeout
         ranks = strategy.config.device_count or 1
-        self._output = Output(main.folder, ranks * meeting.most_nodes > 1, main.job.log_dir)
+        self._output = Output(main.folder, ranks * rendezvous.most_nodes > 1, main.job.log_dir)
         self._ranks: dict[int, Any] = {}
         self._done_at: float | None = None
         self.failure: core.RankError | None = None
@@ -50,45 +49,45 @@ class _Agent(LocalElasticAgent):
             role="rank",
             local_world_size=ranks,
             entrypoint=main.main,
-            rdzv_handler=meeting,
+            rdzv_handler=rendezvous,
             max_restarts=main.job.max_restarts,
-            monitor_interval=0.001,  # the waiting is in `_monitor_workers`
+            monitor_interval=0.001,  # the waiting is in `monitor_ranks`
         )
         super().__init__(spec, DefaultLogsSpecs(os.devnull), start_method="spawn" if main.stdin is None else "fork")
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def start_ranks(self, worker_group: WorkerGroup) -> dict[int, Any]:
         if self._job.is_stopping():
             raise SystemExit(128 + signal.SIGTERM)
         self.failure = self._done_at = None
         self._main.streams.clear()
         self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
         handler = signal.getsignal(signal.SIGTERM)  # it passes the signal on; torch's would end the ranks
-        pids: dict[int, Any] = super()._start_workers(worker_group)
+        pids: dict[int, Any] = super().start_ranks(worker_group)
         signal.signal(signal.SIGTERM, handler)
-        processes = {process.pid: process for process in self._pcontext._pc.processes}  # type: ignore[union-attr]
+        processes = {process.pid: process for process in self.processes()}
         self._ranks = {worker.global_rank: processes[pids[worker.local_rank]] for worker in worker_group.workers}
         return pids
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        self._output.carry(0.02 if self._meeting.nodes == 1 else 0.1)
+    def monitor_ranks(self, worker_group: WorkerGroup) -> RunResult:
+        self._output.carry(0.02 if self._machines.nodes == 1 else 0.1)
         self.failure = self._find_failure()
         if not self.failure:
             done = self._all_done()
             return RunResult(*([WorkerState.SUCCEEDED, dict.fromkeys(self._ranks)] if done else [WorkerState.HEALTHY]))
         if self.failure.rank in self._ranks and (log := self._output.log_of(self.failure.rank)):
             log.write(f"{self.failure}\n".encode(errors="backslashreplace"))
-        if self._job.is_stopping() or self._meeting.loss():
-            self._remaining_restarts = 0
-        if left := self._remaining_restarts:
+        if self._job.is_stopping() or self._machines.loss():
+            self.restarts_left = 0
+        if left := self.restarts_left:
             count = f"{self._job.max_restarts - left + 1} of {self._job.max_restarts}"
             print(f"core: {self.failure}\ncore: Starting the ranks again ({count}).", file=sys.stderr, flush=True)
         return RunResult(WorkerState.FAILED)
 
     def _find_failure(self) -> core.RankError | None:
         """The first cause that any launcher knows of. If there is one, the ranks have been ended."""
-        board, loss = self._meeting.board, self._meeting.loss()
+        board, loss = self._machines.board, self._machines.loss()
         failed = [(rank, process.exitcode) for rank, process in self._ranks.items() if process.exitcode]
-        verdict = core.RankError(loss, 0) if loss else unpack(board, "verdict") if self._meeting.nodes > 1 else None
+        verdict = core.RankError(loss, 0) if loss else unpack(board, "verdict") if self._machines.nodes > 1 else None
         if not failed and not verdict:
             return None
         stacks = "" if loss else self._stacks_of_silent_ranks()
@@ -97,14 +96,14 @@ class _Agent(LocalElasticAgent):
             ours = unpack(board, "hang") or ours
             board.compare_set("verdict", "", pack(ours))
             verdict = unpack(board, "verdict")
-        self._shutdown()
+        self.end_ranks()
         self._job.explain(0, 0)  # forget what the others have reported since
         assert verdict is not None
         return core.RankError(f"{verdict}{stacks}", verdict.rank, verdict.exit_code)
 
     def _stacks_of_silent_ranks(self) -> str:
         """A rank that has made no runtime yet, or holds the GIL, cannot say where it is."""
-        silent = json.loads(self._meeting.board.get("silent")) if self._meeting.board.check(["silent"]) else []
+        silent = json.loads(self._machines.board.get("silent")) if self._machines.board.check(["silent"]) else []
         text = ""
         for rank in [rank for rank in silent if rank in self._ranks and self._ranks[rank].is_alive()][:3]:
             os.kill(self._ranks[rank].pid, STACK_SIGNAL)
@@ -120,19 +119,16 @@ class _Agent(LocalElasticAgent):
         """Launchers end together, so that all have the job's exit code, and the store outlasts every rank."""
         if any(process.exitcode is None for process in self._ranks.values()):
             return False
-        done = self._meeting.board.add("done", int(self._done_at is None))
+        done = self._machines.board.add("done", int(self._done_at is None))
         self._done_at = self._done_at or time.monotonic()
-        return done == self._meeting.nodes or time.monotonic() - self._done_at > self._timeout
+        return done == self._machines.nodes or time.monotonic() - self._done_at > self._timeout
 
-    def _exit_barrier(self) -> None:
-        """`_all_done` has waited."""
-
-    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
+    def end_ranks(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
         deadline = time.monotonic() + (_AFTER_INTERRUPT if death_sig == signal.SIGINT else _AFTER_FAILURE)
         try:
-            if death_sig != signal.SIGTERM and self._meeting.nodes > 1 and not self._meeting.loss():
+            if death_sig != signal.SIGTERM and self._machines.nodes > 1 and not self._machines.loss():
                 text = f"The launcher on {socket.gethostname()} was ended by {death_sig.name}."
-                self._meeting.board.compare_set(
+                self._machines.board.compare_set(
                     "verdict", "", pack(core.RankError(text, min(self._ranks, default=0), -death_sig))
                 )
             for process in multiprocessing.active_children():
@@ -142,27 +138,27 @@ class _Agent(LocalElasticAgent):
         finally:
             for process in multiprocessing.active_children():
                 process.kill()
-        super()._shutdown(signal.SIGKILL)
+        super().end_ranks(signal.SIGKILL)
         self._output.close()
 
     def leave(self) -> None:
-        meeting = self._meeting
-        meeting.shutdown()
-        if meeting.nodes > 1 and not meeting.loss():
-            leave_last(meeting.board, meeting.serves, meeting.nodes)
+        rendezvous = self._machines
+        rendezvous.shutdown()
+        if rendezvous.nodes > 1 and not rendezvous.loss():
+            leave_last(rendezvous.board, rendezvous.serves, rendezvous.nodes)
 
 
 def launch(job: core.Job, strategy: core.Strategy) -> None:
     fork = strategy.accelerator.fork_safe and sys.platform == "linux"
     for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    meeting = choose_rendezvous(job, strategy)
+    rendezvous = choose_rendezvous(job, strategy)
     if fork:
-        importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes as long as torch itself
+        compat.preload_compiler()
     gc.freeze()  # collecting torch's objects would copy their pages in each rank, and delay the launcher's exit
     folder = tempfile.mkdtemp(prefix="core-ranks-")
     try:
-        agent = _Agent(RankMain(job, os.dup(0) if fork else None, folder), meeting, strategy)
+        agent = _Agent(RankMain(job, os.dup(0) if fork else None, folder), rendezvous, strategy)
         try:
             agent.run()
         finally:
@@ -173,7 +169,7 @@ def launch(job: core.Job, strategy: core.Strategy) -> None:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + ending.sigval) from None
     except (DistError, RendezvousError) as error:
-        raise core.CoreError(meeting.loss() or f"The launchers have lost touch: {error}") from None
+        raise core.CoreError(rendezvous.loss() or f"The launchers have lost touch: {error}") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     if agent.failure:

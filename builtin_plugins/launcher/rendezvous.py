@@ -19,6 +19,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 import core
+from builtin_plugins import compat
 from builtin_plugins.distributed.network import (
     LOOPBACK,
     is_loopback,
@@ -160,7 +161,7 @@ class SeveralMachines(OneMachine):
         return 0 if self.loss() else self._inner.num_nodes_waiting()
 
     def shutdown(self) -> bool:
-        self._inner._stop_heartbeats()  # its own shutdown would close the job for the other machines too
+        compat.stop_heartbeats(self._inner)  # its own shutdown would close the job for the other machines too
         return True
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import core
 from builtin_plugins.distributed import ProcessGroupStrategy
@@ -29,7 +30,7 @@ class Ddp(ProcessGroupStrategy):
     def __init__(self, config: core.Config, accelerator: core.Accelerator, environment: core.Environment) -> None:
         super().__init__(config, accelerator, environment)
         self.syncs_buffers = all(self.options.get(name) is not False for name in _BUFFER_OPTIONS)
-        self._overlaps: dict[Module, Overlap] = {}
+        self._overlaps: WeakKeyDictionary[Module, Overlap] = WeakKeyDictionary()
 
     def option_names(self) -> Collection[str]:
         from torch.nn.parallel import DistributedDataParallel
@@ -48,8 +49,8 @@ class Ddp(ProcessGroupStrategy):
             from builtin_plugins.strategies.overlap import Overlap
 
             options = {name: value for name, value in self.options.items() if name not in _BUFFER_OPTIONS}
-            overlap = self._overlaps[models[0]] = Overlap(models[0], options, self)
-        return models if overlap.backward(loss, kwargs) else ()
+            overlap = self._overlaps[models[0]] = Overlap(options, self)
+        return models if overlap.backward(models[0], loss, kwargs) else ()
 
     def teardown(self) -> None:
         while self._overlaps:  # a reducer that outlives its process group can hang when it is freed

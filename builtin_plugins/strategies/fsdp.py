@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import core
@@ -51,10 +51,6 @@ class Fsdp(ProcessGroupStrategy):
 
     def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         return self._sharding.with_whole_weights(model, name, method)
-
-    def backward(self, loss: Tensor, models: Sequence[Module], kwargs: Mapping[str, Any]) -> Collection[Module]:
-        self._sharding.backward(loss, kwargs)
-        return ()
 
 
 @core.hookimpl

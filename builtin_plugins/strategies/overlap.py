@@ -6,6 +6,7 @@ passing the loss through it. So it does not matter how often, or through which m
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,8 +30,8 @@ class _Carrier(nn.Module):
 
 
 class Overlap:
-    def __init__(self, model: nn.Module, options: Mapping[str, Any], strategy: core.Strategy) -> None:
-        self._model, self._options, self._strategy = model, options, strategy
+    def __init__(self, options: Mapping[str, Any], strategy: core.Strategy) -> None:
+        self._options, self._strategy = options, strategy
         self._parameters: list[Tensor] = []
         self._ddp: DistributedDataParallel | None = None
         self._marks: Tensor | None = None
@@ -42,14 +43,18 @@ class Overlap:
             handle.remove()
         self._ddp, self._marks, self._parameters, self._hooks = None, None, [], []
 
-    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> bool:
-        """Run the backward. Returns whether the gradients have met."""
-        parameters: list[Tensor] = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+    def backward(self, model: nn.Module, loss: Tensor, kwargs: Mapping[str, Any]) -> bool:
+        """Run the backward. Returns whether it has reduced the gradients."""
+        parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if list(map(id, parameters)) != list(map(id, self._parameters)):  # the first call, or a layer was (un)frozen
             self.release()
             self._parameters = parameters
-            if self._pays() and not self._may_fire_twice(loss):
+            if self._pays(model) and not self._may_fire_twice(loss):
                 self._build()
+            when = "during" if self._ddp else "after"
+            logging.getLogger("core").info(
+                "The gradients of %s are reduced %s the backward", type(model).__name__, when
+            )
         if self._ddp is None:
             loss.backward(**kwargs)
             return False
@@ -64,8 +69,8 @@ class Overlap:
             raise
         return True
 
-    def _pays(self) -> bool:
-        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in self._model.modules()):
+    def _pays(self, model: nn.Module) -> bool:
+        if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in model.modules()):
             return False
         asked = any(name != "find_unused_parameters" for name in self._options)
         return asked or sum(each.numel() * each.element_size() for each in self._parameters) > BUCKET_BYTES

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils._pytree import tree_leaves, tree_map
 
 import core
+from builtin_plugins import compat
+from builtin_plugins.strategies.stand_ins import Unused, Use, Writes
 
 
 class Sharding:
@@ -29,11 +30,10 @@ class Sharding:
         self._whole: set[nn.Parameter] = set()
         self._calls: dict[nn.Module, Callable[..., Any]] = {}
         self._inside: set[nn.Module] = set()
-        self._shards: list[Tensor] = []
-        self._used: set[int] = set()
+        self._uses: list[Use] = []  # of the blocks of the model that is being prepared
 
     def release(self) -> None:
-        self._whole, self._calls, self._shards = set(), {}, []
+        self._whole, self._calls = set(), {}
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, int] | None:
         if not isinstance(tensor, DTensor):
@@ -53,9 +53,13 @@ class Sharding:
         sharded = fully_shard(block, mesh=self._mesh, ignored_params=self._whole, **options)
         if dist.get_backend() != "nccl":  # few other back ends can average
             sharded.set_force_sum_reduction_for_comms(True)
+        writes = self._writes = Writes(type(block).__name__.removeprefix("FSDP"), slots, self._strategy)
+        block.register_forward_pre_hook(writes.before)
+        block.register_forward_hook(writes.after, prepend=True)
         if self._ranks > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
-            self._watch_use(block, slots)
+            self._uses.append(use := Use(slots))
+            block.register_forward_pre_hook(use.listen)
 
     def _slots(self, block: nn.Module) -> list[tuple[nn.Module, str]]:
         """Where the parameters are that this block will shard. Those that `fully_shard` refuses stay whole."""
@@ -78,36 +82,30 @@ class Sharding:
                 parameter.data = parameter.data.contiguous()
         return [(module, name) for module, name, parameter in found if parameter not in self._whole]
 
-    def _watch_use(self, block: nn.Module, slots: list[tuple[nn.Module, str]]) -> None:
-        """Note which parameters get a gradient here. Their whole stand-ins can be seen only during a forward."""
-        waiting = dict(enumerate(slots, len(self._shards)))
-        self._shards += [getattr(module, name) for module, name in slots]
-
-        def hook_stand_ins(*_: Any) -> None:
-            for position, (module, name) in list(waiting.items()):
-                if (parameter := getattr(module, name)).requires_grad and not isinstance(parameter, DTensor):
-                    parameter.register_post_accumulate_grad_hook(lambda _, at=position: self._used.add(at))
-                    del waiting[position]
-
-        block.register_forward_pre_hook(torch.compiler.disable(hook_stand_ins))
-        vars(block)["_core_watch"] = hook_stand_ins
-
     def shard_root(self, model: nn.Module) -> None:
         if type(model).forward is nn.Module.forward and isinstance(model, nn.ModuleList | nn.ModuleDict):
             raise core.CoreError(f"fsdp cannot shard a bare {type(model).__name__}. Prepare each of its members.")
         self.shard(model)
+        uses, self._uses, writes = self._uses, [], self._writes
+        unused = Unused(uses, self._strategy)
 
         def run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            vars(model).get("_core_watch", lambda: None)()
+            for use in uses[-1:]:  # the model's own
+                use.listen()
             self._inside.add(model)
             try:
-                return _without_views(method(*args, **kwargs))
+                writes.before()
+                result = method(*args, **kwargs)
+                writes.after()
+                return _without_views(result)
             finally:
                 self._inside.discard(model)
 
         vars(model)["_core_run"] = run
         register_fsdp_forward_method(model, "_core_run")
-        self._calls[model] = vars(model).pop("_core_run")
+        gathered = vars(model).pop("_core_run")
+        self._calls[model] = lambda *args, **kwargs: unused.follow(gathered(*args, **kwargs))
+        model.register_forward_hook(lambda module, inputs, output: unused.follow(output))
         # A method that calls its own model needs the whole weights afterwards too.
         model.register_forward_hook(lambda root, *_: root.unshard() if root in self._inside else None)
 
@@ -128,17 +126,6 @@ class Sharding:
 
         return functools.wraps(method, updated=())(call)
 
-    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
-        """A parameter that no rank has used gets zeros from `fully_shard`, where one process would leave None."""
-        self._used = {position for position, shard in enumerate(self._shards) if shard.grad is not None}
-        loss.backward(**kwargs)
-        if self._shards:
-            ours = [position in self._used or not shard.requires_grad for position, shard in enumerate(self._shards)]
-            marks = self._strategy.all_reduce(torch.tensor(ours).long().to(self._strategy.device), "max", None)
-            for shard, used in zip(self._shards, ours if all(ours) else marks.tolist(), strict=True):
-                if not used:
-                    shard.grad = None
-
 
 class _NoView(torch.autograd.Function):
     @staticmethod
@@ -155,13 +142,13 @@ def _without_views(output: Any) -> Any:
     """Changing a view in place drops its hooks, and with them the one that gathers the weights for the backward."""
 
     def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None
+        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
 
-    if not any(map(is_view, tree_leaves(output))):
+    if not any(map(is_view, compat.tree_leaves(output))):
         return output
-    return tree_map(lambda leaf: _NoView.apply(leaf) if is_view(leaf) else leaf, output)  # type: ignore[no-untyped-call]
+    return compat.tree_map(lambda leaf: _NoView.apply(leaf) if is_view(leaf) else leaf, output)  # type: ignore[no-untyped-call]
 
 
 def _holds_tensor(value: Any) -> bool:
-    leaves = tree_leaves(dict(value) if isinstance(value, Mapping) else value)
+    leaves = compat.tree_leaves(dict(value) if isinstance(value, Mapping) else value)
     return any(isinstance(leaf, Tensor) or hasattr(leaf, "__dataclass_fields__") for leaf in leaves)

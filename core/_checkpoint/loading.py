@@ -23,6 +23,8 @@ from core._checkpoint.values import decode
 from core._checkpoint.weights import plan_weights, read_weights
 from core._contracts.errors import CoreError, describe, suggest
 from core._data.loader import check_resumable
+from core._model.placement import parameters_of
+from core._utils import compat
 
 
 def load(parts: Parts, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
@@ -85,7 +87,7 @@ class _Loading:
                 if name not in entries:
                     raise CoreError(f"It holds nothing named {name!r}. {suggest(name, entries)}")
             if "optimizer" in kinds.values():
-                self._steps.append(lambda: self._reset_training(content["loss_scale"]))
+                self._steps.append(lambda: self._restore_loss_scale(content["loss_scale"]))
             for name, entry in entries.items():
                 if name in kinds or entry["kind"] == "value":
                     self._plan_entry(name, kinds.get(name, "value"), entry)
@@ -115,7 +117,7 @@ class _Loading:
     def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
         item, own = self._state.get(name), self._own["entries"].get(name)
         is_torch = kind == "optimizer" or isinstance(item, LRScheduler)
-        if kind == "value" and isinstance(item, Mapping) and hasattr(item, "_metadata"):
+        if kind == "value" and compat.is_state_dict(item):
             raise CoreError(f"{name} is a state_dict(), and filling that would not change its model. Pass the model.")
         is_weights = kind == "model" and entry["kind"] == "value" and entry["class"] in ("dict", "OrderedDict")
         if (entry["kind"] != kind and not is_weights) or (is_torch and entry["class"] != type(item).__name__):
@@ -139,20 +141,21 @@ class _Loading:
             self._plan_value(name, item, decode(entry["state"], self._tensor, item))
 
     def _plan_optimizer(self, name: str, optimizer: Any, entry: Mapping[str, Any]) -> None:
-        optimizers, reducer = Optimizers(self._parts.models, self._parts.training), self._parts.training.reducer
+        optimizers = Optimizers(self._parts)
         stored = self._stored(entry["state"])
         if {"state", "param_groups"} <= set(stored):
             self._steps.append(optimizers.plan(name, optimizer, stored, self._stored(entry["parameters"])))
         else:  # it wraps others, in a form of its own
             self._objects.append((name, optimizer, decode(entry["state"], self._tensor, optimizer.state_dict())))
-        if name not in self._own["entries"]:
-            unused = self._stored(entry.get("unused"))
-        elif self._same_size and reducer and not self._shards.in_use:
-            unused = self._stored(self._own["entries"][name])
-            self._steps.append(lambda: setattr(reducer, "pending", True))
+        by_rank = [rank["entries"].get(name) for rank in self._ranks]
+        is_local = any(by_rank) and self._same_size and not self._shards.in_use
+        if is_local:
+            unused = self._stored(by_rank[self._comm.rank])
+        elif any(by_rank):
+            unused = averaged(list(map(self._stored, by_rank)), len(parameters_of(optimizer)))
         else:
-            unused = averaged([self._stored(rank["entries"][name]) for rank in self._ranks])
-        self._steps.append(optimizers.plan_gradients(optimizer, unused))
+            unused = self._stored(entry.get("unused"))
+        self._steps.append(optimizers.plan_gradients(optimizer, unused, is_local))
 
     def _plan_generator(self, generator: torch.Generator, state: Tensor) -> None:
         """A rank that the saving run did not have keeps its own stream, and so does another kind of device."""
@@ -167,14 +170,10 @@ class _Loading:
         else:
             raise CoreError(f"It holds no tensor of shape {tuple(item.shape)} under {name!r}, as the state does.")
 
-    def _reset_training(self, scale: Mapping[str, Any] | None) -> None:
-        training = self._parts.training
-        training.scaled = training.counts.unshared = False
-        if training.scale and scale:
-            training.scale.value, training.scale.clean_steps = scale["value"], scale["clean_steps"]
-        if training.reducer:
-            training.reducer.pending = False
-            training.reducer.count += 1
+    def _restore_loss_scale(self, scale: Mapping[str, Any] | None) -> None:
+        gradients = self._parts.gradients
+        if gradients.loss_scale and scale:
+            gradients.loss_scale.restore(scale["value"], scale["clean_steps"])
 
     def load_objects(self) -> None:
         """These go first, because only they know whether their state fits."""
@@ -197,6 +196,7 @@ class _Loading:
     def load_random_state(self) -> None:
         if self._random:
             self._parts.randomness.restore(self._random, self._has_own)
+            self._parts.loaders.prepared |= self._random.get("loaders", {})
 
 
 def _snapshot(state: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,18 +11,14 @@ from attrs import frozen
 from torch import Tensor
 from torch.optim import Optimizer
 
+from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import Stored
 from core._checkpoint.weights import materialise
 from core._contracts.errors import CoreError
 from core._distributed.shards import Shards
-from core._model.models import Models
-from core._model.placement import parameters_of
-from core._training.counts import Window
-from core._training.training import Training
+from core._model.placement import KERNEL_OPTIONS, parameters_of
+from core._training.unused import restore
 from core._utils.trees import map_tree
-
-# These choose a kernel for the device at hand, and say nothing about the training.
-_KERNEL_OPTIONS = ("capturable", "foreach", "fused")
 
 
 @frozen
@@ -52,11 +49,11 @@ def _beside(parameter: Tensor, value: Any, dtype: torch.dtype | None, shards: Sh
 
 
 class Optimizers:
-    def __init__(self, models: Models, training: Training) -> None:
-        self._models, self._training, self._shards = models, training, models.shards
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._shards = parts, parts.models.shards
 
     def describe(self, optimizer: Optimizer) -> list[list[Any]]:
-        self._models.catch_up(optimizer)
+        self._parts.preparation.catch_up(optimizer)
         return [[[list(each.shape), each.dtype] for each in group["params"]] for group in optimizer.param_groups]
 
     def plan(self, name: str, optimizer: Optimizer, stored: Any, described: list[list[Any]]) -> Callable[[], None]:
@@ -64,7 +61,7 @@ class Optimizers:
         _check_shapes(name, self.describe(optimizer), described)
         state, parameters = {}, {}
         for live, group, kinds in zip(optimizer.param_groups, stored["param_groups"], described, strict=True):
-            group |= {option: live[option] for option in _KERNEL_OPTIONS if option in live}
+            group |= {option: live[option] for option in KERNEL_OPTIONS if option in live}
             for index, parameter, (_, dtype) in zip(group["params"], live["params"], kinds, strict=True):
                 if parameter.is_meta:
                     raise CoreError(f"{name}'s parameters are on the meta device. Prepare the model before you load.")
@@ -98,31 +95,11 @@ class Optimizers:
 
         return map_tree(place, tree)
 
-    def _owner(self, optimizer: Optimizer) -> Any:
-        return optimizer if optimizer in self._models.optimizers else self._training.counts
-
-    def unused_gradients(self, optimizer: Optimizer) -> dict[str, Any] | None:
-        """Those that a step is still to use. What a step has used is left out: the script may not zero it again."""
-        training, parameters = self._training, parameters_of(optimizer)
-        if not training.is_due(optimizer):
-            return None
-        gradients = {at: each.grad for at, each in enumerate(parameters) if each.grad is not None}
-        window = training.counts.current(self._owner(optimizer))
-        base = {}
-        for at, gradient in gradients.items():
-            if window and parameters[at] in window.base:
-                base[at] = torch.empty_like(gradient)
-                self._shards.rows(base[at])[0].copy_(window.base[parameters[at]])
-        return {
-            "gradients": gradients,
-            "scale": training.scale.value if training.scale and training.scaled else None,
-            "counts": window and {"shared": window.shared, "local": window.local, "closed": window.closed},
-            "unshared": training.counts.unshared,
-            "base": base,
-        }
-
-    def plan_gradients(self, optimizer: Optimizer, stored: Mapping[str, Any] | None) -> Callable[[], None]:
-        training, parameters, shards = self._training, parameters_of(optimizer), self._shards
+    def plan_gradients(
+        self, optimizer: Optimizer, stored: Mapping[str, Any] | None, is_local: bool
+    ) -> Callable[[], None]:
+        """`is_local` says that they are this rank's own, and have not been reduced."""
+        parameters, shards = parameters_of(optimizer), self._shards
         later = {
             part: {at: _beside(parameters[at], each, parameters[at].dtype, shards) for at, each in stored[part].items()}
             for part in ("gradients", "base")
@@ -130,42 +107,60 @@ class Optimizers:
         }
 
         def load() -> None:
-            for parameter in parameters:
+            self._parts.training.optimizers.adopt(optimizer)
+            for parameter in parameters:  # before their successors are made
                 parameter.grad = None
-            training.counts.windows.pop(self._owner(optimizer), None)
-            if not stored:
-                return
-            gradients, base = _made(later["gradients"]), _made(later["base"])
-            training.backwards += 1
-            training.scaled = bool(training.scale and stored["scale"])
-            factor = (training.scale.value if training.scale and training.scaled else 1) / (stored["scale"] or 1)
-            shards.multiply([*gradients.values(), *base.values()], factor)
-            for at, gradient in gradients.items():
-                parameters[at].grad = gradient
-            if stored["counts"]:
-                rows = {parameters[at]: shards.rows(each)[0] for at, each in base.items()}
-                window = training.counts.windows[self._owner(optimizer)] = Window(**stored["counts"], base=rows)
-                window.witness(parameters)
-                training.direct, training.counts.in_use, training.counts.unshared = False, True, stored["unshared"]
+            restore(self._parts.gradients, parameters, stored and {**stored, **_made(later)}, shards, is_local)
+            if self._parts.gradients.counts:
+                self._parts.training.manage()
 
         return load
 
 
-def averaged(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What gradients that had not met would have become, for a run with another number of ranks."""
-    counts = [each["counts"] for each in ranks]
-    masses = [each["shared"] + each["local"] * len(ranks) if each else 1 for each in counts]
-    weights = [mass / sum(masses) if any(masses) else 1 / len(ranks) for mass in masses]
-    gradients: dict[int, Any] = {}
-    for each, weight in zip(ranks, weights, strict=True):
-        for at, gradient in each["gradients"].items():
-            part = materialise(gradient) * weight
-            gradients[at] = gradients[at] + part if at in gradients else part
-    for at, gradient in gradients.items():
-        if not gradient.is_sparse:
-            gradients[at] = Stored(str(at), tuple(gradient.shape), gradient.dtype, source=gradient)
-    total = counts[0] and {**counts[0], "shared": sum(masses) // len(ranks), "local": 0}
-    return {**ranks[0], "gradients": gradients, "counts": total, "unshared": False}
+def averaged(ranks: Sequence[Mapping[str, Any] | None], size: int) -> dict[str, Any] | None:
+    """What the ranks' own gradients would have been reduced to, for a run with another number of ranks.
+
+    `size` is the number of the optimizer's parameters.
+    """
+    if not (records := [each for each in ranks if each]):
+        return None
+    zeros = sorted({at for each in records for at in each.get("zeros", ())})
+    result: dict[str, Any] = {"gradients": {}, "base": {}, "zeros": zeros, "unshared": False}
+    for at in sorted({at for each in records for at in each["gradients"]}):
+        states = [_state_of(each, at) for each in records]
+        totals = [
+            each["counts"]["shared"] + each["counts"]["local"] * len(ranks) if each["counts"] else 0 for each in states
+        ]
+        means, bases = [], []
+        for record, state, total in zip(records, states, totals, strict=True):
+            if at in record["gradients"]:
+                gradient, base = materialise(record["gradients"][at]), materialise(record["base"].get(at))
+                factor = (states[0]["scale"] or 1) / (state["scale"] or 1)
+                bases += [] if base is None else [base * (factor / len(ranks))]
+                weight = total / sum(totals) if any(totals) else 1 / len(ranks)
+                means.append((gradient if base is None else gradient - base) * (factor * weight))
+        for part, terms in (("gradients", means + bases), ("base", bases)):
+            if terms:
+                whole = sum(terms[1:], terms[0])
+                result[part][at] = (
+                    whole if whole.is_sparse else Stored(str(at), tuple(whole.shape), whole.dtype, source=whole)
+                )
+    # The ranks may have grouped the parameters differently.
+    merged = [(at, _shared([_state_of(each, at) for each in records], len(ranks))) for at in range(size)]
+    alike = itertools.groupby(sorted(merged, key=lambda each: repr(each[1])), lambda each: each[1])
+    return result | {"sets": [state | {"parameters": [at for at, _ in group]} for state, group in alike]}
+
+
+def _state_of(record: Mapping[str, Any], position: int) -> Mapping[str, Any]:
+    found = (each for each in record["sets"] if position in each["parameters"]) if "sets" in record else iter([record])
+    return next(found, {"scale": None, "counts": None})
+
+
+def _shared(states: Sequence[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
+    """A parameter's state once the ranks have added up their counts."""
+    counts = [each["counts"] for each in states if each["counts"]]
+    total = sum(each["shared"] + each["local"] * ranks for each in counts) // ranks
+    return {"scale": states[0]["scale"], "counts": {**counts[0], "shared": total, "local": 0} if counts else None}
 
 
 def _both_tensors(one: Any, other: Any) -> bool:

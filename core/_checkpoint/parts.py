@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 from attrs import frozen
 
 from core._contracts.errors import CoreError, describe
+from core._data.loader import Loaders
 from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness
-from core._model.calls import StepMarker
+from core._model.marker import StepMarker
 from core._model.models import Models
+from core._model.preparation import Preparation
+from core._training.gradients import Gradients
 from core._training.training import Training
 
 T = TypeVar("T")
@@ -22,7 +25,10 @@ T = TypeVar("T")
 class Parts:
     comm: Communicator
     models: Models
+    preparation: Preparation
+    gradients: Gradients
     training: Training
+    loaders: Loaders
     randomness: Randomness
     marker: StepMarker
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import attrs
 from safetensors import SafetensorError
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from core._checkpoint.entries import check_path, kinds_of
@@ -19,6 +19,8 @@ from core._checkpoint.tensors import Writer, is_whole
 from core._checkpoint.values import encode
 from core._checkpoint.weights import weights_of
 from core._contracts.errors import CoreError, describe
+from core._model.placement import parameters_of
+from core._training.unused import agree_on_unused, record_of
 
 _ONE_FOLDER = "Save to storage that all machines share."
 
@@ -26,7 +28,10 @@ _ONE_FOLDER = "Save to storage that all machines share."
 def save(parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     check_path(path)
     parts.flush()
-    saving, failure = _Saving(parts, path, state), f"Nothing was saved to {path}"
+    names = sorted(state, key=str) if isinstance(state, Mapping) else []
+    parts.training.before_save([state[name] for name in names if isinstance(state[name], Optimizer)])
+    is_local = agree_on_unused(parts.gradients, parts.models.shards)
+    saving, failure = _Saving(parts, path, state, is_local), f"Nothing was saved to {path}"
     try:
         _check_alike(plans := parts.together(failure, saving.begin))
         _, _, token, is_first = plans[0]
@@ -51,7 +56,8 @@ def _check_alike(plans: list[Any]) -> None:
 
 
 class _Saving:
-    def __init__(self, parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    def __init__(self, parts: Parts, path: str | os.PathLike[str], state: Mapping[str, Any], is_local: bool) -> None:
+        self._is_local = is_local  # the gradients are each rank's own
         self._parts, self._path, self._state, self._rank = parts, path, state, parts.comm.rank
         self._writer = Writer(parts.models.shards, self._rank)
         self._entries: dict[str, Any] = {}
@@ -64,6 +70,7 @@ class _Saving:
 
     def begin(self) -> Any:
         self.random = self._parts.randomness.state()
+        self.random["loaders"] = self._parts.loaders.prepared
         for name, kind in kinds_of(self._state).items():
             item = self._state[name]
             shared, own = self._split(kind, item)
@@ -87,10 +94,9 @@ class _Saving:
             own = {key: each for key, each in weights.items() if id(each) in buffers}
             return {"state": weights}, None if parts.comm.strategy.syncs_buffers else own
         if kind == "optimizer":
-            optimizers, reducer = Optimizers(parts.models, parts.training), parts.training.reducer
-            shared = {"parameters": optimizers.describe(item), "state": item.state_dict()}
-            unused = optimizers.unused_gradients(item)
-            return (shared, unused) if reducer and reducer.pending else (shared | {"unused": unused}, None)
+            shared = {"parameters": Optimizers(parts).describe(item), "state": item.state_dict()}
+            unused = record_of(parts.gradients, parameters_of(item), parts.models.shards)
+            return (shared, unused) if self._is_local else (shared | {"unused": unused}, None)
         if kind in ("loader", "generator"):
             return {}, item.state_dict() if kind == "loader" else item.get_state()
         if isinstance(item, LRScheduler):  # the script gives it its functions again
@@ -121,11 +127,11 @@ class _Saving:
                 tensors.setdefault(key, {**record, "parts": []})["parts"] += record["parts"]
         if key := next((key for key, record in tensors.items() if not is_whole(record)), None):
             raise CoreError(f"The ranks' parts of {key} do not make a whole. Every rank has to save the same objects.")
-        scale = self._parts.training.scale
+        scale = self._parts.gradients.loss_scale
         self.draft.commit(
             {
                 "entries": self._entries,
-                "loss_scale": scale and attrs.asdict(scale),
+                "loss_scale": scale and {"value": scale.value, "clean_steps": scale.clean_steps},
                 "ranks": [rank["own"] for rank in written],
                 "tensors": tensors,
                 "files": files,

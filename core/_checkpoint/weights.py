@@ -16,12 +16,13 @@ from core._checkpoint.tensors import Stored
 from core._contracts.errors import CoreError, describe
 from core._distributed.shards import Shards
 from core._model.view import unwrap
+from core._utils import compat
 from core._utils.trees import map_tree
 
 
 def _plain(key: str) -> str:
     """Without the level that `torch.compile` adds."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+    return ".".join(part for part in key.split(".") if part != compat.COMPILED_MODULE)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:

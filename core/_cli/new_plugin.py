@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
             "name": name,
             "module": module,
             "Class": f"{re.sub('[-_]', '', name.title())}Accelerator",
-            "versions": f">={major}.{minor},<{f'{major + 1}' if major else f'0.{minor + 1}'}",
+            "versions": f">={major}.{minor}",  # every later release keeps a plugin working
         }
         files = {
             "pyproject.toml": "pyproject",

@@ -50,6 +50,13 @@ def warn(message: str) -> None:
     warnings.warn(message, CoreWarning, stacklevel=level)
 
 
+def log(message: str, *values: object) -> None:
+    """Tell the logger `core` what was chosen or decided."""
+    import logging  # `import core` is quicker without it
+
+    logging.getLogger("core").info(message, *values, stacklevel=2)
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     import difflib
 

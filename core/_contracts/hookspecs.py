@@ -76,6 +76,6 @@ def optimizer_step(
 ) -> StepResult | None:
     """Call `optimizer.step` once, with `closure` if there is one, and with `kwargs`.
 
-    The gradients have met and are unscaled, or will be when `closure` returns: only step. Answer with a `StepResult`
+    The gradients are reduced and unscaled, or will be when `closure` returns: only step. Answer with a `StepResult`
     that holds what `step` returned. `None` passes the call on, so after a step it would cause a second one.
     """

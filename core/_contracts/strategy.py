@@ -167,6 +167,17 @@ class Strategy:
         rows = self.all_gather(tensor, group)
         return rows.reshape(len(rows), len(rows), -1)[:, group.ranks.index(rank) if group else rank].reshape(-1)
 
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, in rank order. All have the same length, which is small and never 0.
+
+        The ranks agree on their next step with it. The default goes through the device, and so waits for all that the
+        device was asked to do. If the hosts have a line of their own, use that.
+        """
+        import torch
+
+        rows = self.all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device), None)
+        return [bytes(row) for row in rows.cpu().tolist()]
+
     def barrier(self) -> None:
         """Return once every rank has called this."""
         import torch

@@ -7,22 +7,14 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
-from attrs import define
 from torch.utils.data import DataLoader
 
 from core._contracts.errors import CoreError
-from core._contracts.strategy import Strategy
+from core._data.batches import Batch, Shard, in_step
 from core._data.order import Order, Share, Step
 from core._data.workers import Seeded, variant
+from core._distributed.communicator import Communicator
 from core._utils.seeds import derive, drawn_apart, seed_host
-
-
-@define
-class Batch:
-    content: Any
-    sizes: tuple[int, ...]
-    position: Any  # where to go on after this batch
-    digest: int | None = None
 
 
 class _Feed:
@@ -40,23 +32,35 @@ class _Feed:
 
 
 class IndexedReader:
-    def __init__(self, loader: DataLoader[Any], share: Share, sharded: bool, strategy: Strategy) -> None:
-        self._loader, self._rank = loader, strategy.environment.global_rank
-        self._accelerator = strategy.accelerator
+    def __init__(self, loader: DataLoader[Any], share: Share, shard: Shard, comm: Communicator) -> None:
+        self._loader, self._share, self._shard, self._comm = loader, share, shard, comm
+        self._rank, self._accelerator = comm.rank, comm.strategy.accelerator
         # Reading ahead for a lazy device must not draw from the user's stream early, so it is seeded as a worker is.
-        self._isolated = strategy.accelerator.lazy and not loader.num_workers and not strategy.ranks_share_process
-        self._order = Order(loader, share, sharded, strategy)
+        self._isolated = self._accelerator.lazy and not loader.num_workers and not comm.strategy.ranks_share_process
         self._kept: tuple[DataLoader[Any], _Feed] | None = None
-        self.is_random = self._order.is_random
-        self.replicated = not sharded and not self._order.split_by_user
-        self.size, self.length = self._order.size, self._order.length
+        self.is_random = self._order().is_random
+        self.replicated = not shard and not self._order().split_by_user
+        self._is_own = shard == "already" and comm.world_size > 1
+        self._lengths = comm.gather_integers([self._order().length() if self.size() else 0]) if self._is_own else []
+
+    def _order(self) -> Order:
+        """Made anew each time, since a script may change its loader."""
+        return Order(self._loader, self._share, self._shard in (True, "same"), self._comm.strategy)
+
+    def size(self) -> int | None:
+        return self._order().size()
+
+    def length(self) -> int:
+        """Ranks with data of their own go on until the longest has ended."""
+        return max([self._order().length(), *(length for (length,) in self._lengths)])
 
     def layout(self) -> dict[str, Any]:
         """What a position counts in."""
-        return {"kind": "samples" if self._order.cuts_samples else "batches", "length": self.size()}
+        layout = {"kind": "samples" if self._order().cuts_samples else "batches", "length": self.size()}
+        return layout | ({"world_size": self._comm.world_size} if self._is_own else {})
 
     def _inner(self, seed: int) -> tuple[DataLoader[Any], _Feed]:
-        feed = _Feed(self._order)
+        feed = _Feed(self._order())
         role = "sampler" if self._loader.batch_sampler is None else "batch_sampler"
         # A generator of its own: starting an iterator draws a seed, which must not come from the user's stream.
         inner = variant(self._loader, **{role: feed}, generator=torch.Generator().manual_seed(seed))
@@ -64,10 +68,11 @@ class IndexedReader:
         return inner, feed
 
     def read(self, seed: int, epoch: int, start: Any) -> Iterator[Batch]:
-        steps = self._order.steps(seed, epoch, start or 0)
+        steps = self._order().steps(derive(seed, self._rank) if self._is_own else seed, epoch, start or 0)
         if callable(set_epoch := getattr(self._loader.dataset, "set_epoch", None)):
             set_epoch(epoch)
-        return self._read(steps, derive(seed, "samples", epoch, self._rank))
+        batches = self._read(steps, derive(seed, "samples", epoch, self._rank))
+        return in_step(batches, self._comm, start) if self._is_own else batches
 
     def _read(self, steps: Iterator[Step], seed: int) -> Iterator[Batch]:
         (inner, feed), self._kept = self._kept or self._inner(seed), None

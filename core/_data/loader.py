@@ -4,31 +4,35 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import attrs
 import torch
-from attrs import field, frozen
+from attrs import define, field
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from core._contracts.errors import CoreError
-from core._data.indexed import Batch, IndexedReader
+from core._contracts.errors import CoreError, suggest, warn
+from core._data.batches import Batch, Shard, rows_left
+from core._data.indexed import IndexedReader
+from core._data.norms import allow_lone_sample
 from core._data.order import Share
 from core._data.progress import Progress, Reading
-from core._data.streams import StreamReader
+from core._data.streams import CURE, StreamReader
 from core._data.tracker import BatchTracker, Pass, Split
 from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness, shared_by_threads
-from core._model.calls import Calls, StepMarker
+from core._model.calls import Calls
+from core._model.marker import StepMarker
 from core._model.models import Models
 from core._utils.seeds import derive
 
 
-@frozen
-class Services:
-    """The parts of a runtime that its loaders use."""
+@define(eq=False)
+class Loaders:
+    """Prepares a runtime's loaders, and holds the parts of it that they use."""
 
     comm: Communicator
     calls: Calls
@@ -36,63 +40,83 @@ class Services:
     randomness: Randomness
     tracker: BatchTracker
     models: Models
+    prepared: dict[str, int] = field(factory=dict)  # how many of each family, whose members would share their order
     progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = field(factory=WeakKeyDictionary)
+    alive: WeakSet[Loader] = field(factory=WeakSet)
+    generators: list[torch.Generator] = field(factory=list)
+
+    def prepare(self, loader: DataLoader[Any] | Loader, shard: Shard) -> Loader:
+        if not isinstance(loader, Loader):
+            return Loader(loader, self, shard)
+        is_done = loader._loaders is self and (shard == loader._shard or (shard is True and loader._shard))
+        return loader if is_done else Loader(loader._loader, self, shard)
+
+
+def parse_shard(shard: Any) -> Shard:
+    if not isinstance(shard, str):
+        return bool(shard)
+    if (word := shard.strip().lower()) not in ("already", "same"):
+        raise CoreError(f"shard={shard!r} is not valid. {suggest(word, ('already', 'same'))} Or give True or False.")
+    return "already" if word == "already" else "same"
 
 
 class Loader:
     """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
 
-    def __init__(self, loader: DataLoader[Any], services: Services, shard: bool) -> None:
-        comm, strategy = services.comm, services.comm.strategy
-        self._loader, self._services = loader, services
-        self._share = Share(*((comm.rank, comm.world_size) if shard else (0, 1)), strategy.devices_per_rank)
-        self._reader = (
-            StreamReader(loader, self._share, shard, comm)
-            if isinstance(loader.dataset, IterableDataset)
-            else IndexedReader(loader, self._share, shard, strategy)
-        )
-        self._seed = self._agree(shard)
-        self._progress = services.progress.setdefault(loader, {}).setdefault(shard, Progress())
+    def __init__(self, loader: DataLoader[Any], loaders: Loaders, shard: Shard) -> None:
+        comm, is_stream = loaders.comm, isinstance(loader.dataset, IterableDataset)
+        self._loader, self._loaders, self._shard = loader, loaders, shard
+        is_cut = shard and (is_stream or shard != "already")
+        self._share = Share(*((comm.rank, comm.world_size) if is_cut else (0, 1)), comm.strategy.devices_per_rank)
+        self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm)
+        if loader.num_workers > 1 and not loader.in_order and comm.rank == 0:
+            warn(
+                "A prepared loader keeps its batches in order, though in_order=False: the ranks' batches have to "
+                "belong together, and a checkpoint has to know which have been used. For slow samples, raise "
+                "prefetch_factor."
+            )
+        progress = loaders.progress.setdefault(loader, {})
+        self._seed, self._family, number = self._agree(progress.get(bool(shard)))
+        self._progress = progress.setdefault(bool(shard), Progress(number))
+        self._number = number
+        loaders.alive.add(self)
 
-    @classmethod
-    def of(cls, loader: DataLoader[Any] | Loader, services: Services, shard: bool) -> Loader:
-        if not isinstance(loader, Loader):
-            return cls(loader, services, shard)
-        same = loader._services.comm is services.comm and loader._share.ranks == (
-            services.comm.world_size if shard else 1
-        )
-        return loader if same else cls(loader._loader, services, shard)
-
-    def _agree(self, shard: bool) -> int:
-        """Rank 0's seed for the order. Reading a generator's seed leaves its stream alone."""
-        comm, loader = self._services.comm, self._loader
-        given = comm.strategy.config.seed
-        generator = getattr(loader.sampler, "generator", None) or loader.generator
-        own = generator.initial_seed() if isinstance(generator, torch.Generator) else None
-        seed = derive(own) if own is not None else derive(torch.initial_seed() if given is None else given)
+    def _agree(self, earlier: Progress | None) -> tuple[int, str, int]:
+        """Rank 0's seed for the order, this loader's family, and its number in that."""
+        loaders, loader, shard = self._loaders, self._loader, self._shard
+        comm, given = loaders.comm, loaders.comm.strategy.config.seed
+        seed, source = derive(torch.initial_seed() if given is None else given), None
+        if isinstance(generator := getattr(loader.sampler, "generator", None) or loader.generator, torch.Generator):
+            loaders.generators += [] if generator in loaders.generators else [generator]
+            # Reading its seed leaves its stream alone. Two generators with one seed are meant to give one order.
+            seed, source = derive(generator.initial_seed()), loaders.generators.index(generator)
+        family = str(derive(seed, source, bool(shard), self._reader.size(), self._reader.is_random))
+        number = earlier.number if earlier else loaders.prepared.get(family, 0)
+        loaders.prepared[family] = max(loaders.prepared.get(family, 0), number + 1)
         if not shard and (given is not None or not self._reader.is_random):
-            return seed  # one rank alone may prepare this
+            return seed, family, number  # one rank alone may prepare this
         dataset = loader.dataset
         subset = derive(list(map(int, dataset.indices))) if self._share.ranks > 1 and type(dataset) is Subset else None
-        rows = gather_objects(comm, (seed, self._reader.size(), subset))
-        for rank, (_, size, subset) in enumerate(rows if shard else ()):
-            if size != rows[0][1]:
+        rows = gather_objects(comm, (seed, number, self._reader.size(), subset))
+        for rank, (*_, size, subset) in enumerate(rows if self._share.ranks > 1 else ()):
+            if size != rows[0][2]:
                 raise CoreError(
-                    f"A loader's sampler has {rows[0][1]} entries on rank 0 but {size} on rank {rank}. Give every rank "
-                    "the whole dataset and let prepare split it, or keep your own split with shard=False."
+                    f"A loader's sampler has {rows[0][2]} entries on rank 0 but {size} on rank {rank}. Give every rank "
+                    "the whole dataset and let prepare split it, or keep your own split with shard='already'."
                 )
-            if subset != rows[0][2]:
+            if subset != rows[0][3]:
                 threads = comm.strategy.ranks_share_process
                 raise CoreError(
                     f"A loader's Subset holds other samples on rank {rank} than on rank 0, so a random split differs: "
                     + (shared_by_threads(comm.strategy) if threads else "split before training starts, with seed= set")
                     + ", or give the split a generator that is seeded alike on all ranks."
                 )
-        agreed: int = rows[0][0]
-        return agreed
+        return rows[0][0], family, rows[0][1]
 
     def _order_seed(self) -> int:
-        return self._seed if self._progress.seed is None else self._progress.seed
+        if self._progress.seed is not None:
+            return self._progress.seed
+        return derive(self._seed, self._number) if self._number else self._seed
 
     def __len__(self) -> int:
         return self._reader.length()
@@ -102,12 +126,21 @@ class Loader:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._loader, name, value)
+
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass this number, and so this epoch's order. Passes count on from it."""
         if not isinstance(epoch, int) or epoch < 0:
             raise CoreError(f"set_epoch({epoch!r}) is not valid. Give a whole number of 0 or more.")
         self._progress.note(self._loader)
         self._progress.epoch = epoch
+        # A loader that takes the place of a dropped one, and is told its epoch, goes on with that one's orders.
+        siblings = {each._progress.number for each in self._loaders.alive if each._family == self._family}
+        self._number = sum(number < self._progress.number for number in siblings)
 
     def state_dict(self) -> dict[str, Any]:
         """The order's seed, the epoch, and how far a pass under way has got. One left by `break` is under way."""
@@ -119,7 +152,7 @@ class Loader:
         self._progress.restore(self._loader, state)
 
     def __iter__(self) -> Iterator[Any]:
-        self._services.randomness.part()
+        self._loaders.randomness.part()
         progress = self._progress
         reading = progress.begin(self._loader)
         batches = self._reader.read(self._order_seed(), reading.epoch, reading.position)
@@ -127,34 +160,40 @@ class Loader:
         return self._hand_out(batches, reading)
 
     def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
-        services, current, exhausted = self._services, Pass(), False
-        comm, tracker, lazy = services.comm, services.tracker, services.comm.strategy.accelerator.lazy
-        sharded, lone = self._share.ranks > 1, False
+        loaders, current, exhausted = self._loaders, Pass(), False
+        comm, tracker, lazy = loaders.comm, loaders.tracker, loaders.comm.strategy.accelerator.lazy
+        sharded, lone = bool(self._shard), ExitStack()
+        current.cure = (
+            f" Or the iterable dataset differs by rank. {CURE}" if isinstance(self._reader, StreamReader) else ""
+        )
         split = Split((1,) * comm.world_size, self._reader.replicated)
-        if services.calls.moves_batches or lazy:
+        if loaders.calls.moves_batches or lazy:
             batches = self._on_device(batches)
         try:
             for batch in () if reading.overtaken else batches:
                 reading.position = batch.position
                 if lazy:
-                    services.marker.between_batches()
+                    loaders.marker.between_batches()
                 if comm.world_size > 1:
-                    if sharded and batch.digest is not None:
-                        current.order = batch.digest
-                    if sharded and batch.sizes is not split.sizes:
-                        split = Split(batch.sizes)
+                    if sharded:
+                        dealt, split = (
+                            batch.sizes[comm.rank],
+                            split if batch.sizes is split.sizes else Split(batch.sizes),
+                        )
+                        current.order = current.order if batch.digest is None else batch.digest
+                        current.rows = None if (rows := rows_left(batch.content, dealt)) is None else (rows, dealt)
+                        lone.close()
+                        if dealt < min(self._loader.batch_size or 2, 2):
+                            allow_lone_sample(loaders.models.modules(), lone)
                     tracker.hand_out(current, split)
-                    if lone != (sharded and batch.sizes[comm.rank] < min(self._loader.batch_size or 2, 2)):
-                        services.models.allow_lone_sample(lone := not lone)
                 yield batch.content
                 if reading.overtaken:  # loading one more batch might draw from the restored generators
                     break
-            services.marker.between_batches()
+            loaders.marker.between_batches()
             exhausted = not reading.overtaken
         finally:
             tracker.finish(current, exhausted)
-            if lone:
-                services.models.allow_lone_sample(False)
+            lone.close()
         if reading.overtaken:  # a `load` in the middle of a pass moves that very iterator
             del batches
             yield from self
@@ -163,8 +202,8 @@ class Loader:
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A lazy device computes while the host goes on, so the next batch is sent to it early."""
-        calls = self._services.calls
-        ahead = int(self._services.comm.strategy.accelerator.lazy)
+        calls = self._loaders.calls
+        ahead = int(self._loaders.comm.strategy.accelerator.lazy)
         ready: deque[Batch] = deque()
         for batch in batches:
             content = calls.to_device(batch.content)

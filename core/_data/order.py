@@ -63,12 +63,11 @@ class Order:
     def __init__(self, loader: data.DataLoader[Any], share: Share, sharded: bool, strategy: Strategy) -> None:
         self._share = share
         self._batched = loader.batch_sampler is not None
-        self._batch_size, self._drop_last = None, False
+        self._batcher: Any = None
         self._source: Any = loader.batch_sampler if self._batched else loader.sampler
         if type(self._source) is data.BatchSampler and self._batched:
-            self._batch_size, self._drop_last = self._source.batch_size, self._source.drop_last
-            self._source = self._source.sampler
-        self.cuts_samples = self._batch_size is not None
+            self._batcher, self._source = self._source, self._source.sampler
+        self.cuts_samples = self._batcher is not None
         self.split_by_user = _is_split(self._source) or _is_split(getattr(self._source, "sampler", None))
         if sharded and self.split_by_user:
             self._source = _whole(self._source)
@@ -79,8 +78,12 @@ class Order:
                 f"{type(self._source).__name__} may draw at random, but {shared_by_threads(strategy)}, "
                 "or one of torch's own samplers."
             )
-        per_rank = (self._batch_size or 1) * (share.devices if self._batched else 1)
-        self._per_step = per_rank * share.ranks
+
+    @property
+    def _per_step(self) -> int:
+        """A script may change the batch size at any time, as torch lets it."""
+        per_device = self._batcher.batch_size if self.cuts_samples else 1
+        return per_device * (self._share.devices if self._batched else 1) * self._share.ranks
 
     def size(self) -> int | None:
         try:
@@ -90,7 +93,7 @@ class Order:
 
     def length(self) -> int:
         steps = len(self._source) / self._per_step
-        return math.floor(steps) if self._drop_last else math.ceil(steps)
+        return math.floor(steps) if self.cuts_samples and self._batcher.drop_last else math.ceil(steps)
 
     def steps(self, seed: int, epoch: int, start: int) -> Iterator[Step]:
         """Fix the epoch's order now, and deal it out from position `start`."""
@@ -100,14 +103,13 @@ class Order:
         return self._steps(self._chunks(derive(seed, "order", epoch), start), start)
 
     def _steps(self, chunks: Iterator[Sequence[Any]], end: int) -> Iterator[Step]:
-        full = self._share.cut(self._per_step)
         for number, chunk in enumerate(chunks):
-            if self._drop_last and len(chunk) < self._per_step:
+            if self.cuts_samples and self._batcher.drop_last and len(chunk) < self._per_step:
                 return
             end += len(chunk)
             digest = derive(_digestible(chunk)) if number == 0 and self.is_random else None
-            part, sizes = full if len(chunk) == self._per_step else self._share.cut(len(chunk))
-            if self._batch_size:
+            part, sizes = self._share.cut(len(chunk))
+            if self.cuts_samples:
                 mine = chunk[part]
                 yield Step(mine.tolist() if isinstance(mine, numpy.ndarray) else list(mine), sizes, end, digest)
             else:
@@ -121,7 +123,7 @@ class Order:
         return (index if sizes[self._share.rank] or not isinstance(index, list) else index[:1]), sizes
 
     def _chunks(self, seed: int, start: int) -> Iterator[Sequence[Any]]:
-        source, size = self._source, self._per_step
+        source = self._source
         generator = torch.Generator().manual_seed(seed)
         order: Any = None
         if type(source) is data.SequentialSampler:
@@ -133,16 +135,19 @@ class Order:
             source = copy.copy(source)
             source.generator = generator
         if order is not None:
-            chunks = (order[at : at + size] for at in range(start, len(order), size))
-            return chunks if self._batch_size else (numpy.asarray(chunk).tolist() for chunk in chunks)
-        return drawn_apart(_read(source, start, size), seed) if self._custom else _read(source, start, size)
+            return self._slices(order, start)
+        return drawn_apart(self._read(source, start), seed) if self._custom else self._read(source, start)
 
+    def _slices(self, order: Any, start: int) -> Iterator[Sequence[Any]]:
+        while len(chunk := order[start : start + self._per_step]):
+            start += len(chunk)
+            yield chunk if self.cuts_samples else numpy.asarray(chunk).tolist()
 
-def _read(source: Any, start: int, size: int) -> Iterator[Sequence[Any]]:
-    # Lists are copied, because a batch sampler may refill the one that it has just yielded.
-    items = (list(item) if isinstance(item, list) else item for item in itertools.islice(source, start, None))
-    while chunk := list(itertools.islice(items, size)):
-        yield chunk
+    def _read(self, source: Any, start: int) -> Iterator[Sequence[Any]]:
+        # Lists are copied, because a batch sampler may refill the one that it has just yielded.
+        items = (list(item) if isinstance(item, list) else item for item in itertools.islice(source, start, None))
+        while chunk := list(itertools.islice(items, self._per_step)):
+            yield chunk
 
 
 def _digestible(index: Any) -> Any:
@@ -170,6 +175,7 @@ def _whole(source: Any) -> Any:
     else:
         raise CoreError(
             f"{type(source).__name__} already splits the data among the ranks, so it would be split twice. "
-            "Make it for one replica and let prepare split it, or keep your own split with shard=False."
+            "Make it for one replica and let prepare split it, or keep your own split with shard='already' (or with "
+            "shard=False, if the ranks need not keep in step)."
         )
     return whole

@@ -27,7 +27,8 @@ class Reading:
 class Progress:
     """It outlives a prepared loader, so that preparing one again repeats no order."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        self.number = number  # among the loaders that would otherwise share their order
         self.epoch = 0  # of the next pass
         self.seed: int | None = None  # from a checkpoint
         self.reading: Reading | None = None

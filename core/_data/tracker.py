@@ -38,6 +38,8 @@ class Pass:
     """One iteration over a prepared loader."""
 
     order: int | None = None  # a digest of what it reads, until the ranks have compared it
+    cure: str = ""  # if that differs
+    rows: tuple[int, int] | None = None  # of a batch that has fewer than its samples, and the number of those
     open: bool = True
     last: Split | None = None
     seen: set[Split] = field(factory=set)
@@ -62,11 +64,12 @@ class BatchTracker:
         self._trained: list[Pass] = []
         self._weight = 1.0
         self._told: set[str] = set()
+        self.has_seen_batch = False
 
     def hand_out(self, current: Pass, split: Split) -> None:
         if not self._passes or self._passes[-1] is not current:
             self._passes = [each for each in self._passes if each.open and each is not current] + [current]
-        current.last = split
+        current.last, self.has_seen_batch = split, True
         current.seen.add(split)
         current.untrained += 1
         current.unused += 1
@@ -95,6 +98,8 @@ class BatchTracker:
             self._trained = fresh
             for each in fresh:
                 each.untrained = each.unused = 0
+                if not counted:
+                    self._tell_of_rows(each)
         if check_order:
             self._check_order(self._trained)
         return self._weight
@@ -102,6 +107,8 @@ class BatchTracker:
     def unweighted(self) -> None:
         """A gradient came from `loss.backward()`, which knows nothing of an uneven batch."""
         last = self._passes[-1].last if self._passes else None
+        if self._passes:
+            self._tell_of_rows(self._passes[-1])
         if last and len(set(last.sizes)) > 1 and "plain" not in self._told:
             self._told.add("plain")
             warn("loss.backward() weighs the ranks equally, but this batch is split unevenly. Use rt.backward(loss).")
@@ -137,7 +144,18 @@ class BatchTracker:
                         "The ranks read a prepared loader in different orders, so samples would be lost and repeated. "
                         "Either some ranks have made more passes over it than others (each `iter(loader)` starts an "
                         "epoch), or its sampler has a generator of its own that is not seeded alike on all ranks."
+                        + each.cure
                     )
+
+    def _tell_of_rows(self, current: Pass) -> None:
+        if current.rows and "rows" not in self._told:
+            self._told.add("rows")
+            rows, dealt = current.rows
+            warn(
+                f"Rank {self._comm.rank}'s batch has {rows} row(s) for its {dealt} samples, as if collate_fn had "
+                "dropped some, so its loss weighs too much. Say what the loss is the mean of: "
+                "rt.backward(loss, count=len(x))."
+            )
 
     def _tell(self, call: str, effect: str) -> None:
         if call not in self._told and self._comm.rank == 0:

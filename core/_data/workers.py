@@ -11,6 +11,7 @@ from typing import Any
 from attrs import field, frozen
 from torch.utils.data import DataLoader
 
+from core._utils import compat
 from core._utils.processes import die_with_parent, outlast_stop_signals
 from core._utils.seeds import seed_host
 
@@ -18,7 +19,8 @@ from core._utils.seeds import seed_host
 def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A copy with other settings. A subclass keeps its state, which calling its constructor again could lose."""
     result = copy.copy(loader)
-    vars(result).update(changes, _iterator=None, in_order=True)
+    vars(result).update(changes, in_order=True)
+    compat.forget_workers(result)
     if result.num_workers:
         result.worker_init_fn = _Start(loader.worker_init_fn, threading.current_thread() is threading.main_thread())
     return result

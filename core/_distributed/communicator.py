@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,8 +90,20 @@ class Communicator:
             for tensor, part in zip(like, self.unpack(self.broadcast(self.pack(like), src, group), like), strict=True):
                 tensor.copy_(part)
 
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Each rank's `data`, of one length. Most strategies do this between the hosts, while the devices work on."""
+        return self.strategy.all_gather_bytes(data) if self.world_size > 1 and data else [data] * self.world_size
+
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        return [any(column) for column in zip(*self.gather_bytes(bytes(flags)), strict=True)]
+
     def gather_integers(self, values: Sequence[int], group: Group | None = None) -> list[list[int]]:
         """Each member's `values`, of which all have equally many."""
-        if self.size(group) == 1:
-            return [list(values)]
+        if group is None:
+            return [array("q", row).tolist() for row in self.gather_bytes(array("q", values).tobytes())]
         return self.gather(torch.tensor(values, dtype=torch.int64).to(self.device), group).cpu().tolist()
+
+    def announce(
+        self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
+    ) -> None:
+        """The user makes this collective call. Only the communicator of `debug` does anything with that."""

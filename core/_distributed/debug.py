@@ -47,7 +47,15 @@ class CheckedCommunicator(Communicator):
         super().__init__(plain.strategy)
         self._plain = plain
 
-    def agree(self, call: str, group: Group | None = None) -> None:
+    def announce(
+        self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
+    ) -> None:
+        words = [outline(tree, free_dim)] * (tree is not None) + [
+            f"{key}={'' if each is ... else repr(each)}" for key, each in options.items()
+        ]
+        self._agree(f"{call}({', '.join(words)})", group)
+
+    def _agree(self, call: str, group: Group | None = None) -> None:
         if isinstance(group, Group) and self.rank not in group.ranks:
             return
         group = group if isinstance(group, Group) else None
@@ -68,15 +76,19 @@ class CheckedCommunicator(Communicator):
             raise CoreError("\n".join(["The ranks make different collective calls:", *lines, cure]))
 
     def gather(self, flat: Tensor, group: Group | None) -> Tensor:
-        self.agree(f"an exchange of {outline(flat)}", group)
+        self._agree(f"an exchange of {outline(flat)}", group)
         return super().gather(flat, group)
 
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        self._agree(f"an exchange of {len(data)} bytes")
+        return super().gather_bytes(data)
+
     def reduce(self, flat: Tensor, op: str, group: Group | None) -> Tensor:
-        self.agree(f"a {op} of {outline(flat)}", group)
+        self._agree(f"a {op} of {outline(flat)}", group)
         return super().reduce(flat, op, group)
 
     def broadcast(self, flat: Tensor, src: int, group: Group | None) -> Tensor:
-        self.agree(f"a copy of rank {src}'s {outline(flat)}", group)
+        self._agree(f"a copy of rank {src}'s {outline(flat)}", group)
         return super().broadcast(flat, src, group)
 
 

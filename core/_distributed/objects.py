@@ -49,30 +49,36 @@ class _Message:
     def open(self, contents: Sequence[Tensor], device: torch.device) -> Any:
         self.check()
         tensors = [slot.place(content, device) for slot, content in zip(self.slots, contents, strict=True)]
+        return _Unpickler(self.body, tensors).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, position: int) -> Tensor:
-                return tensors[position]
 
-        return Unpickler(io.BytesIO(self.body)).load()
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, body: bytes, tensors: Sequence[Tensor]) -> None:
+        super().__init__(io.BytesIO(body))
+        self._tensors = tensors
+
+    def persistent_load(self, position: int) -> Tensor:
+        return self._tensors[position]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    found: dict[int, tuple[int, Tensor]]
+
+    def persistent_id(self, item: object) -> int | None:
+        if isinstance(item, Tensor) and item.layout == torch.strided and not item.is_meta:
+            return self.found.setdefault(id(item), (len(self.found), item))[0]
+        return None
 
 
 def _seal(value: Any, rank: int) -> tuple[_Message, list[Tensor]]:
     """Pickle a value without its tensors. A failure travels as a message too, so that nobody is left waiting."""
-    found: dict[int, tuple[int, Tensor]] = {}
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: object) -> int | None:
-            if isinstance(item, Tensor) and item.layout == torch.strided and not item.is_meta:
-                return found.setdefault(id(item), (len(found), item))[0]
-            return None
-
-    body = io.BytesIO()
+    pickler = _Pickler(body := io.BytesIO())
+    pickler.found = {}
     try:
-        Pickler(body).dump(value)
+        pickler.dump(value)
     except Exception as error:
         return _Message(b"", error=f"Rank {rank}'s value cannot be pickled ({describe(error)}). Send plain data."), []
-    tensors = [tensor for _, tensor in found.values()]
+    tensors = [tensor for _, tensor in pickler.found.values()]
     return _Message(body.getvalue(), [_Slot.of(tensor) for tensor in tensors]), [each.detach() for each in tensors]
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from core._contracts.errors import warn
+from core._contracts.errors import log, warn
 from core._contracts.strategy import Strategy
-from core._utils.seeds import derive, host_state, seed_host, set_host_state
+from core._distributed.communicator import Communicator
+from core._distributed.objects import broadcast_object
+from core._utils.seeds import GENERATORS, derive, fingerprints, host_state, seed_host, seeded_since, set_host_state
+
+T = TypeVar("T")
 
 
 def shared_by_threads(strategy: Strategy) -> str:
@@ -21,18 +25,80 @@ def shared_by_threads(strategy: Strategy) -> str:
 
 
 class Randomness:
-    def __init__(self, seed: int | None, strategy: Strategy) -> None:
-        self._seed, self._strategy = seed, strategy
-        # Rank 0 keeps its stream, so that one process draws what it would after torch.manual_seed(seed).
-        self.shared = seed is not None and strategy.environment.global_rank > 0
+    """A generator that the script has seeded itself is left alone, unless the ranks find that they seeded it alike."""
+
+    def __init__(self, seed: int | None, comm: Communicator) -> None:
+        self._comm, self._strategy = comm, comm.strategy
+        self.shared = seed is not None and comm.world_size > 1
+        self._unparted = set(GENERATORS) if self.shared else set()
         if seed is not None:
-            if strategy.ranks_share_process and strategy.environment.global_rank == 0:
+            if self._strategy.ranks_share_process and comm.rank == 0:
                 warn(
                     f"The seed fixes the loaders' order and the devices' draws, but not those on the host: "
-                    f"{shared_by_threads(strategy)}, or pass a seeded generator to whatever has to agree or repeat."
+                    f"{shared_by_threads(self._strategy)}, or pass a seeded generator to whatever has to agree or "
+                    "repeat."
                 )
             seed_host(seed)
-            strategy.accelerator.manual_seed(strategy.device, seed)
+            self._strategy.accelerator.manual_seed(comm.device, seed)
+        self._seeded = host_state()
+        self._seeds = dict.fromkeys(GENERATORS, seed)  # what all ranks are known to have seeded each generator with
+
+    def part(self) -> bool:
+        """Training starts: from here on each rank draws its own numbers. Returns whether this one's have changed."""
+        if not self.shared:
+            return False
+        self.shared = False
+        log("The ranks' random streams part")
+        self._reseed()
+        return self._comm.rank > 0
+
+    def _reseed(self) -> None:
+        """Rank 0 keeps its streams, so that one process draws what it would after torch.manual_seed(seed)."""
+        for name in self._unparted - self._users_own() if self._comm.rank else ():
+            seed = derive(self._seeds[name], "rank", self._comm.rank)
+            self._unparted.remove(name)
+            if not self._strategy.ranks_share_process:
+                GENERATORS[name](seed)
+            if name == "torch":
+                self._strategy.accelerator.manual_seed(self._comm.device, seed)
+
+    def _users_own(self) -> set[str]:
+        if self._strategy.ranks_share_process:
+            return set()
+        return seeded_since(self._seeded) | ({"torch"} if torch.initial_seed() != self._seeds["torch"] else set())
+
+    def compare_seeds(self) -> None:
+        """Find the generators that the script has seeded alike on all ranks. It is a collective."""
+        ours = fingerprints()
+        first = dict(zip(ours, self._comm.gather_integers(list(ours.values()))[0], strict=True))
+        if self._comm.rank and self._unparted:
+            alike = {name for name in self._unparted & self._users_own() if ours[name] == first[name]}
+            self._seeds |= {name: torch.initial_seed() if name == "torch" else ours[name] for name in alike}
+            states = zip(GENERATORS, host_state(), self._seeded, strict=True)
+            self._seeded = tuple(now if name in alike else then for name, now, then in states)
+            if not self.shared:
+                self._reseed()
+                self._unparted.clear()
+
+    def draw_as_rank_zero(self, work: Callable[[], T]) -> tuple[T, bool]:
+        """Run `work` on rank 0's streams. Also returns whether it drew on any rank. It is a collective."""
+        own = self._snapshot()
+        self._go_back(lent := broadcast_object(self._comm, own))
+        try:
+            result = work()
+            drew = derive(_plain(self._snapshot())) != derive(_plain(lent))
+        finally:
+            if self._comm.rank:
+                self._go_back(own)
+        return result, self._comm.on_any_rank([drew])[0]
+
+    def _snapshot(self) -> tuple[Any, ...]:
+        return host_state(), self._strategy.accelerator.get_rng_state(self._comm.device)
+
+    def _go_back(self, snapshot: tuple[Any, ...]) -> None:
+        set_host_state(snapshot[0])
+        if snapshot[1] is not None:
+            self._strategy.accelerator.set_rng_state(self._comm.device, snapshot[1])
 
     def state(self) -> dict[str, Any]:
         (version, words, gauss), (name, keys, *rest), cpu = host_state()
@@ -48,9 +114,8 @@ class Randomness:
 
     def restore(self, state: Mapping[str, Any], own: bool) -> None:
         """Go on from `state`. If that is another rank's, or another accelerator's, start a stream from it."""
-        strategy, rank = self._strategy, self._strategy.environment.global_rank
+        strategy, rank = self._strategy, self._comm.rank
         seed = derive(state["torch"].numpy().tobytes(), rank)
-        self.shared = own and state["shared"]
         if own and not (strategy.ranks_share_process and rank):
             version, words, gauss = state["python"]
             set_host_state(((version, tuple(words.tolist()), gauss), state["numpy"], state["torch"]))
@@ -60,12 +125,10 @@ class Randomness:
             strategy.accelerator.set_rng_state(strategy.device, state["device"])
         else:
             strategy.accelerator.manual_seed(strategy.device, seed)
+        self.shared = own and state["shared"] and self._comm.world_size > 1
+        self._unparted = set(GENERATORS) if self.shared else set()
+        self._seeded, self._seeds = host_state(), dict.fromkeys(GENERATORS, torch.initial_seed())
 
-    def part(self) -> None:
-        """Training starts: from here on this rank draws its own numbers."""
-        if self.shared:
-            self.shared = False
-            seed = derive(self._seed, "rank", self._strategy.environment.global_rank)
-            if not self._strategy.ranks_share_process:
-                seed_host(seed)
-            self._strategy.accelerator.manual_seed(self._strategy.device, seed)
+
+def _plain(tree: Any) -> Any:
+    return list(map(_plain, tree)) if isinstance(tree, tuple) else tree.tolist() if hasattr(tree, "tolist") else tree

@@ -8,16 +8,27 @@ import torch
 from torch import Tensor
 
 from core._distributed.communicator import Communicator
+from core._utils import compat
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """By torch's own rule."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1)
+
+
 class Shards:
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._shard_of = comm, comm.strategy.shard_of
         self.in_use = comm.strategy.shards_models
+        self.version_of = self._version_of_shard if self.in_use else compat.version_of
+
+    def _version_of_shard(self, tensor: Tensor) -> int:
+        """A script writes to the sharded tensor, and a strategy to the rows inside it."""
+        return compat.version_of(tensor) + compat.version_of(self.rows(tensor)[0])
 
     def is_sharded(self, tensor: Tensor) -> bool:
         return self.in_use and self._shard_of(tensor) is not None
@@ -36,20 +47,22 @@ class Shards:
         return tensor
 
     @torch.no_grad()
-    def multiply(self, tensors: Sequence[Tensor], factor: float) -> None:
-        if tensors and factor != 1:
-            torch._foreach_mul_(self.local(tensors), factor)
+    def multiply(self, tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+        if isinstance(factor, Tensor):
+            for device in {each.device for each in tensors}:
+                compat.multiply_each(self.local(each for each in tensors if each.device == device), factor.to(device))
+        elif tensors and factor != 1:
+            compat.multiply_each(self.local(tensors), factor)
 
     @torch.no_grad()
     def largest(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The largest magnitude among this rank's numbers. One wait for the device, however many tensors there are."""
+        """The largest magnitude among this rank's numbers."""
         values = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in self.local(tensors)]
         return torch.nn.utils.get_total_norm([tensor for tensor in values if tensor.numel()], torch.inf)
 
-    def all_finite(self, tensors: Sequence[Tensor]) -> bool:
-        """The same answer on every rank, for gradients that have met."""
-        finite = bool(self.largest(tensors).isfinite())
-        return all(each for (each,) in self._comm.gather_integers([finite])) if self.in_use else finite
+    def overflow(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Whether any of this rank's numbers is not finite. The answer stays on the device."""
+        return ~self.largest(tensors).isfinite().to(self._comm.device)
 
     @torch.no_grad()
     def clip(self, parameters: Sequence[Tensor], max_norm: float) -> Tensor:
@@ -62,7 +75,7 @@ class Shards:
         dtype = torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
         square = torch.nn.utils.get_total_norm(counted).to(self._comm.device, dtype).square()
         norm = self._comm.reduce(square.reshape(1), "sum", None).sqrt().reshape(())
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # torch's own rule
+        factor = clip_factor(norm, max_norm)
         for gradient in self.local(gradients):
             gradient.mul_(factor)
         return norm

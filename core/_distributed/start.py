@@ -1,4 +1,4 @@
-"""From settings to ranks that have met and agree."""
+"""From settings to ranks that have found each other and agree."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from core._contracts.config import Launch, resolve
 from core._contracts.environment import Environment
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError, log, warn
 from core._distributed.communicator import Communicator
 from core._distributed.debug import CheckedCommunicator
 from core._distributed.objects import gather_objects
@@ -28,6 +28,15 @@ def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
 def start(selection: Selection, notices: list[str]) -> Communicator:
     strategy, config = selection.strategy, selection.config
     _check_places(selection.environment)
+    for kind, ranking in selection.rankings.items():
+        assert ranking.winner is not None
+        log(
+            "Chose the %s %r of plugin %s: %s",
+            kind,
+            ranking.winner.name,
+            ranking.winner.plugin,
+            ranking.winner.answer.reason,
+        )
     strategy.setup()
     try:
         if selection.environment.local_rank == 0:
@@ -35,6 +44,7 @@ def start(selection: Selection, notices: list[str]) -> Communicator:
                 warn(notice)
         selection.accelerator.check_precision(config.precision, strategy.device)
         comm = Communicator(strategy)
+        log("Rank %d of %d runs on %s at precision %s", comm.rank, comm.world_size, comm.device, config.precision)
         choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}
         _compare(
             gather_objects(comm, choices | {"precision": config.precision, "seed": config.seed, "debug": config.debug})

@@ -2,76 +2,62 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from core._contracts.accelerator import Accelerator
 from core._contracts.strategy import Strategy
 from core._distributed.randomness import Randomness
+from core._distributed.shards import Shards
+from core._model.draws import run_in_set_up
+from core._model.marker import StepMarker
 from core._model.placement import in_layout
 from core._model.precision import HALVES, Precision
-from core._utils.trees import find_copies, map_tree, move_tree, write_back
-
-
-class StepMarker:
-    """Cuts a lazy device's graph once for each step, whether that is a training step or an evaluation batch."""
-
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        self._pending = self._evaluated = False
-
-    def cut(self) -> None:
-        self._accelerator.mark_step()
-        self.stepped()
-
-    def stepped(self) -> None:
-        self._pending = self._evaluated = False
-
-    def between_batches(self) -> None:
-        if self._pending:
-            self.cut()
-        self._pending = self._accelerator.lazy
-
-    def before_call(self) -> None:
-        """A second call in a row without gradients is the next batch of a loop that has no prepared loader."""
-        if torch.is_grad_enabled():
-            self._evaluated = False
-            return
-        if self._evaluated:
-            self.cut()
-        self._pending = self._evaluated = True
+from core._utils.trees import find_copies, flatten, map_tree, move_tree, write_back
 
 
 class Calls:
     """Takes inputs to the device and the precision, and outputs back to float32."""
 
-    def __init__(self, strategy: Strategy, precision: Precision, randomness: Randomness, marker: StepMarker) -> None:
-        self.precision = precision
+    def __init__(self, shards: Shards, strategy: Strategy, randomness: Randomness, marker: StepMarker) -> None:
+        self.precision = Precision.named(strategy.config.precision)
         self.layout = getattr(torch, strategy.config.memory_format) if strategy.config.memory_format else None
         self._accelerator, self._device = strategy.accelerator, strategy.device
         self._place: Callable[[Tensor], Tensor] = strategy.place_batch
-        self.wrap_method = strategy.wrap_method
-        self._randomness, self._marker = randomness, marker
-        self._lazy, self._sharded = strategy.accelerator.lazy, strategy.shards_models
-        self._converts = precision.weights is not None or self.layout is not None
+        self._wrap_method = strategy.wrap_method
+        self._shards, self._randomness, self._marker = shards, randomness, marker
+        self._lazy = strategy.accelerator.lazy
+        self._attends = self._lazy or strategy.environment.world_size > 1
+        self._converts = self.precision.weights is not None or self.layout is not None
         self._moves = strategy.device.type != "cpu"
         self.moves_batches = (
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
-        # `call` would do nothing. Other ranks than 0 may still have to part their random streams.
-        self.direct = not (
-            self._moves or self._converts or self._lazy or precision.mixed or strategy.environment.global_rank
-        )
+        # The layers above listen here.
+        self.on_inputs: Callable[[Any], None] | None = None
+        self.on_zero_grad: Callable[[nn.Module], None] | None = None
 
     def close(self) -> None:
-        """The models are back on the CPU, and stay usable there."""
-        if self._sharded:  # they stay where they are
-            return
-        self._accelerator, self._device = Accelerator(), torch.device("cpu")
-        self._place, self._lazy, self._randomness.shared = Tensor.cpu, False, False
+        """The models are back on the CPU, and stay usable there. Sharded ones stay where they are."""
+        self.on_inputs = self.on_zero_grad = None
+        self._randomness.shared = False
+        if not self._shards.in_use:
+            self._accelerator, self._device = Accelerator(), torch.device("cpu")
+            self._place, self._lazy = Tensor.cpu, False
+
+    def stepped(self) -> None:
+        if self._lazy:
+            self._marker.stepped()
+        if self.precision.mixed:  # an enclosing autocast holds casts of the old weights
+            torch.clear_autocast_cache()
+
+    def zeroed(self, model: nn.Module) -> None:
+        if self.on_zero_grad:
+            self.on_zero_grad(model)
 
     def to_device(self, tree: Any) -> Any:
         return move_tree(tree, self._move, self._device)
@@ -85,11 +71,22 @@ class Calls:
     def _convert(self, leaf: Any) -> Any:
         return in_layout(self.precision.cast(leaf), self.layout) if isinstance(leaf, Tensor) else leaf
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (self._randomness.shared or self._lazy) and not torch.compiler.is_compiling():
-            self._randomness.part()
+    def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        method = self._wrap_method(model, name, method)
+        in_set_up = not torch.compiler.is_compiling() and self._randomness.shared and name != "forward"
+        if not in_set_up or any(isinstance(leaf, Tensor) for leaf in flatten((args, kwargs))):
+            return self.call(method, args, kwargs)
+        run = functools.partial(self.call, method, args, kwargs, parts=False)
+        return run_in_set_up(run, name, model, self._randomness, self._shards)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, parts: bool = True) -> Any:
+        if self._attends and not torch.compiler.is_compiling():
+            if parts:
+                self._randomness.part()
             if self._lazy:
                 self._marker.before_call()
+            if self.on_inputs:
+                self.on_inputs((args, kwargs))
         if not self._converts and (not self._moves or self._are_placed(args, kwargs)):
             return function(*args, **kwargs) if self.precision.mixed is None else self._run(function, args, kwargs)
         given = inputs = args, kwargs

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from core._contracts.errors import CoreError
+from core._contracts.errors import CoreError, warn
 from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards
+from core._model.draws import Draw, DrawWhole
 from core._model.placement import slots
+from core._utils import compat
 
+_Place = tuple[nn.Module, str]
 _Initialiser = Callable[[nn.Module], None] | None
 
 
@@ -23,11 +27,15 @@ class Materializer:
 
     def __init__(self, model: nn.Module, comm: Communicator, shards: Shards) -> None:
         self._model, self._comm, self._shards = model, comm, shards
-        self._places: dict[int, list[tuple[nn.Module, str]]] = {}
+        self._places: dict[int, list[_Place]] = {}
         self._dtype = torch.float32
+        self._written: dict[_Place, int] = {}  # how often `__init__` wrote to each weight
+        self._reset: Counter[_Place] = Counter()  # how often `reset_parameters` has here
+        self._initialised: Counter[_Place] = Counter()  # and `_init_weights`
         for module, name, tensor in slots(model):
             if tensor.is_meta:
                 self._places.setdefault(id(tensor), []).append((module, name))
+                self._written[module, name] = compat.version_of(tensor)
                 self._dtype = tensor.dtype if tensor.is_floating_point() else self._dtype
         self._classes = {module: type(module).__name__ for module in model.modules()}  # sharding renames them
         self._blank = {place for places in self._places.values() for place in places}
@@ -38,16 +46,18 @@ class Materializer:
 
     def _visit(self, module: nn.Module, inherited: _Initialiser, seen: set[nn.Module]) -> Iterator[nn.Module]:
         seen.add(module)
-        inherited = getattr(module, "_init_weights", inherited)  # transformers' way: one function for all submodules
+        own = found if callable(found := getattr(module, "_init_weights", None)) else None
+        if own and _needs_argument(own):  # the way of transformers and timm: one function for all submodules
+            own, inherited = None, own
         for child in module.children():
             if child not in seen:
                 yield from self._visit(child, inherited, seen)
         if self._blank:
-            self._fill(module, inherited)
+            self._fill(module, [*([lambda: inherited(module)] if inherited else []), *([own] if own else [])])
         yield module
 
     @torch.no_grad()
-    def _fill(self, module: nn.Module, inherited: _Initialiser) -> None:
+    def _fill(self, module: nn.Module, initialisers: list[Callable[[], None]]) -> None:
         for old in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if old.is_meta:
                 new = torch.full(old.shape, _unset(old), dtype=old.dtype, device="cpu")
@@ -59,18 +69,52 @@ class Materializer:
             return  # resetting would overwrite weights that the user has set
         if any(blank for blank, _ in inside):
             sharded = any(self._shards.is_sharded(tensor) for _, tensor in inside)
-            with _DrawWhole(self._comm, self._shards, self._dtype) if sharded else nullcontext():
-                if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-                    reset()
-                if inherited:
-                    inherited(module)
+            with DrawWhole(self._shards, self._draw_on_rank_zero) if sharded else nullcontext():
+                if reset := compat.reset_method(module):
+                    self._run(reset, module, self._reset)
+                for initialiser in initialisers:
+                    self._run(initialiser, module, self._initialised)
+
+    def _run(self, initialiser: Callable[[], None], module: nn.Module, writes: Counter[_Place]) -> None:
+        before = [(tensor, compat.version_of(tensor)) for _, _, tensor in slots(module)]
+        places = [(owner, name) for owner, name, _ in slots(module)]
+        initialiser()
+        for place, (tensor, version) in zip(places, before, strict=True):
+            writes[place] += compat.version_of(tensor) - version
+
+    def _draw_on_rank_zero(self, like: Tensor, draw: Draw) -> Tensor:
+        """A parent may draw new values for a child that is already sharded."""
+        whole = draw(torch.empty(like.shape, dtype=self._dtype, device="cpu"))
+        self._comm.broadcast_into([whole])
+        return whole
+
+    def _lost(self) -> list[str]:
+        """The weights that `__init__` wrote to more often than their initialisers do. Those writes had no effect."""
+        extra = {place: written - self._reset[place] for place, written in self._written.items()}
+        # transformers does not run `_init_weights` on the meta device, and then it explains no write.
+        # One write in a layer that has no `reset_parameters` is its default, which `_init_weights` replaces anyway.
+        skipped = any(self._initialised[place] and count <= 0 for place, count in extra.items())
+        return [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in self._model.named_modules()
+            for name, _ in module.named_parameters(recurse=False)
+            if self._reset[module, name] + self._initialised[module, name]  # the others have no value at all
+            if extra.get((module, name), 0)
+            > (not self._reset[module, name] if skipped else self._initialised[module, name])
+        ]
 
     def check(self) -> None:
         """Refuse what no checkpoint could restore. Anything else may still be loaded before the first call."""
+        if self._blank and self._comm.rank == 0 and (lost := self._lost()):
+            warn(
+                f"{self._classes[self._model]} set {', '.join(lost[:4])}{', ...' * (len(lost) > 4)} on the meta "
+                "device, where that has no effect, so they have their layers' default values now. Unless you load "
+                "them, set them in a reset_parameters() method or after prepare, or build these layers on the CPU."
+            )
         for prefix, module in self._model.named_modules() if self._blank else ():
             names = [name for owner, name, _ in slots(module) if owner is module and (owner, name) in self._blank]
             label = f"{self._classes[self._model]}.{prefix}".rstrip(".")
-            for name in set(names) & module._non_persistent_buffers_set:
+            for name in set(names) & set(compat.non_persistent_buffers(module)):
                 if _is_unset(getattr(module, name), self._shards):
                     raise CoreError(
                         f"The buffer {label}.{name} was built on the meta device, nothing sets it, and no checkpoint "
@@ -78,6 +122,14 @@ class Materializer:
                     )
             if unset := [name for name in names if _is_unset(getattr(module, name), self._shards)]:
                 _Guard(module, label, self._classes[module], unset, self._shards)
+
+
+def _needs_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return "module" in inspect.signature(function).parameters
 
 
 def _unset(tensor: Tensor) -> Any:
@@ -107,19 +159,3 @@ class _Guard:
                     f"it in {self._kind}.reset_parameters()."
                 )
         self._handle.remove()
-
-
-class _DrawWhole(TorchDispatchMode):
-    """A parent may draw new values for a child that is already sharded. Each rank would draw the same for its rows."""
-
-    def __init__(self, comm: Communicator, shards: Shards, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._comm, self._shards, self._dtype = comm, shards, dtype
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        draws = torch.Tag.nondeterministic_seeded in function.tags and args and isinstance(args[0], Tensor)
-        if not draws or not self._shards.is_sharded(args[0]):
-            return function(*args, **(kwargs or {}))
-        whole = function(torch.empty(args[0].shape, dtype=self._dtype, device="cpu"), *args[1:], **(kwargs or {}))
-        self._comm.broadcast_into([whole])
-        return self._shards.fill(args[0] if function._schema.is_mutable else torch.empty_like(args[0]), whole)

@@ -13,8 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from core._distributed.shards import Shards
 from core._model.precision import Precision
+from core._utils import compat
 from core._utils.trees import map_tree
 
+# These options of an optimizer choose a kernel for the device at hand, and say nothing about the training.
+KERNEL_OPTIONS = ("capturable", "foreach", "fused")
 _LAYOUT_DIMENSIONS = {torch.channels_last: (4,), torch.channels_last_3d: (5,), torch.contiguous_format: (4, 5)}
 
 
@@ -79,7 +82,7 @@ class Placement:
             return precision.cast(tensor) if nn.parameter.is_lazy(tensor) else in_layout(precision.cast(tensor), layout)
 
         with self.replacing(model):
-            model._apply(convert)  # `to` cannot leave a buffer out
+            compat.convert_tensors(model, convert)  # `to` cannot leave a buffer out
 
     def follow(self, optimizer: Optimizer, shards: Shards) -> None:
         """Point an optimizer at its parameters' successors, and bring its state to their device and dtype."""

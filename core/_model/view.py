@@ -15,13 +15,15 @@ from typing import Any, ClassVar, Protocol, cast
 
 from torch import nn
 
+from core._utils import compat
+
 
 class Caller(Protocol):
-    direct: bool
-
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def wrap_method(self, model: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]: ...
+    def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def zeroed(self, model: nn.Module) -> None: ...
 
 
 class Prepared:
@@ -41,6 +43,11 @@ class Prepared:
         kind = type(self)
         return kind._core_caller.call(kind._core_forward, args, kwargs)
 
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        kind = type(self)
+        kind._core_module.zero_grad(*args, **kwargs)
+        kind._core_caller.zeroed(kind._core_module)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         module = copy.deepcopy(type(self)._core_module, memo)
         return make_view(module, module, type(self)._core_caller)
@@ -59,8 +66,7 @@ def _method(name: str) -> property:
 
         @functools.wraps(function, updated=())
         def method(*args: Any, **kwargs: Any) -> Any:
-            caller = kind._core_caller
-            result = caller.call(caller.wrap_method(unwrap(kind._core_module), name, function), args, kwargs)
+            result = kind._core_caller.call_method(unwrap(kind._core_module), name, function, args, kwargs)
             return view if result is kind._core_module else result
 
         return method
@@ -105,8 +111,6 @@ def make_view(module: nn.Module, forward: nn.Module, caller: Caller) -> nn.Modul
     namespace |= {name: _on_module(name) for name in _mixed_in(kind)}
     namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     namespace |= {"_core_module": module, "_core_forward": forward, "_core_caller": caller}
-    if caller.direct:
-        namespace["__call__"] = staticmethod(forward.__call__)
     metaclass: Any = type(kind)
     view = object.__new__(type.__new__(metaclass, kind.__name__, (Prepared, kind), namespace))
     object.__setattr__(view, "__dict__", vars(module))
@@ -128,7 +132,7 @@ def _layers(model: nn.Module) -> list[nn.Module]:
         if isinstance(model, Prepared):
             model = type(model)._core_module
         elif type(model).__name__ == "OptimizedModule" and _is_torch(type(model)):
-            model = model.get_submodule("_orig_mod")
+            model = model.get_submodule(compat.COMPILED_MODULE)
         else:
             return layers
         layers.append(model)

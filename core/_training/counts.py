@@ -3,165 +3,182 @@
 The total is known only at the step. Rather than add up sums, which could overflow float16 and would mislead whoever
 reads `.grad`, each call shrinks what is there and adds its own share. Between two exchanges a rank's gradients are a
 mean over `shared / ranks + local` items: its part of what all ranks know of, and what it has counted alone since.
+The counts are tensors on the device, and nothing here reads one.
 """
 
 from __future__ import annotations
 
 import reprlib
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
 import torch
 from attrs import define, field
 from torch import Tensor
-from torch.optim import Optimizer
 
 from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards, gradients_of
-from core._model.models import Models
-from core._model.placement import parameters_of
 
-
-def whole_number(count: Any) -> int:
-    value = count.item() if hasattr(count, "item") and count.reshape(-1).shape == (1,) else count
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**40 or value % 1:
-        raise CoreError(
-            f"count={reprlib.repr(count)} is not valid. Give the number of samples or tokens that the loss is the "
-            "mean of, such as (labels != -100).sum()."
-        )
-    return int(value)
+_LIMIT = 2**40
+_CURE = "Give the number of samples or tokens that the loss is the mean of, such as (labels != -100).sum()."
 
 
 @define(eq=False)
-class Window:
-    """What has been counted into one optimizer's gradients."""
+class Count:
+    """What has been counted into one set's gradients.
 
-    shared: int = 0
-    local: int = 0
-    closed: bool = False  # a call without a count has been added
-    base: dict[Tensor, Tensor] = field(factory=dict)  # this rank's rows of gradients that were there before
-    witnesses: list[tuple[Tensor, int]] = field(factory=list)  # parameters, and the versions of their gradients
+    Attributes:
+        calls: How many counted calls there were. Sets with equally many have the same total.
+        closed: A call without a count has been added.
+        edited: The script has written to the gradients.
+        base: By the id of the parameter, this rank's rows of a gradient that is no part of the mean.
+    """
 
-    def witness(self, parameters: list[Tensor]) -> None:
-        self.witnesses = [(each, each.grad._version) for each in parameters if each.grad is not None]
+    shared: Tensor
+    local: Tensor
+    calls: float = 0
+    closed: bool = False
+    edited: bool = False
+    base: dict[int, Tensor] = field(factory=dict)
+
+    def copy(self) -> Count:
+        return attrs.evolve(self, base={key: each.clone() for key, each in self.base.items()})
 
 
-_Open = list[tuple[Window, list[Tensor]]]
+Counted = Sequence[tuple[Count | None, list[Tensor]]]
 
 
-class Counts:
-    def __init__(self, comm: Communicator, models: Models, shards: Shards) -> None:
-        self._comm, self._models, self._shards = comm, models, shards
-        # Optimizers may step at different times. Parameters without a known one are under `self`.
-        self.windows: weakref.WeakKeyDictionary[Any, Window] = weakref.WeakKeyDictionary()
-        self.in_use = False
-        self.unshared = False  # the ranks' gradients are means over different counts
+class Counter:
+    """The arithmetic. Totals are in units of 1 / ranks, which keeps them whole."""
 
-    def _groups(self) -> Iterator[tuple[Any, list[Tensor]]]:
-        seen: set[int] = set()
-        for owner in (*self._models.optimizers, self):
-            candidates = parameters_of(owner) if isinstance(owner, Optimizer) else self._models.parameters()
-            yield owner, [each for each in candidates if id(each) not in seen]
-            seen.update(map(id, candidates))
+    def __init__(self, comm: Communicator, shards: Shards) -> None:
+        self._comm, self._shards = comm, shards
+        self._invalid: Tensor | None = None
 
-    def _open(self) -> _Open:
-        return [(self.windows[owner], parameters) for owner, parameters in self._groups() if owner in self.windows]
+    def number(self, value: int) -> Tensor:
+        return self._comm.strategy.accelerator.transfer(torch.tensor(value, device="cpu"), self._comm.device)
 
-    def bases(self) -> list[Tensor]:
-        return [base for window in self.windows.values() for base in window.base.values()]
+    def accept(self, count: Any, may_wait: bool) -> int | Tensor:
+        """A whole number. Unless we `may_wait` for the device, one that lies there is judged by a later `check`."""
+        is_single = hasattr(count, "item") and count.reshape(-1).shape == (1,)
+        is_there = is_single and isinstance(count, Tensor) and count.device == self._comm.device
+        if is_there and not may_wait and count.dtype != torch.bool and not count.is_complex():
+            whole: Tensor = count.detach().reshape(()).long()
+            invalid = (whole != count.reshape(())) | (whole < 0)
+            self._invalid = invalid if self._invalid is None else self._invalid | invalid
+            return whole.clamp(min=0)
+        value = count.item() if is_single else count
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _LIMIT or value % 1:
+            raise CoreError(f"count={reprlib.repr(count)} is not valid. {_CURE}")
+        return int(value)
+
+    def check(self) -> None:
+        invalid, self._invalid = self._invalid, None
+        if invalid is not None and invalid:
+            raise CoreError(f"A count= of one of the last steps was negative or no whole number. {_CURE}")
+
+    def open(self, leftovers: list[Tensor]) -> Count:
+        """Start to count into gradients. Those of the parameters `leftovers` are there already."""
+        count = Count(zero := self.number(0), zero)
+        self.keep_apart(count, leftovers)
+        return count
+
+    def keep_apart(self, count: Count, parameters: list[Tensor]) -> None:
+        rows = self._shards.rows
+        count.base |= {id(each): rows(each.grad)[0].detach().clone() for each in parameters if each.grad is not None}
 
     @contextmanager
-    def adding(self, count: int, exchange: bool) -> Iterator[float]:
-        """Around one counted backward. Yields the weight of its loss."""
-        self.in_use = True
-        windows = [(self._window(owner, parameters), parameters) for owner, parameters in self._groups() if parameters]
-        before = self._masses(windows)
-        for window, _ in windows:
-            window.local += count
-        if exchange:
-            self._exchange(windows)
-        self.unshared = not exchange
-        after = self._masses(windows)
-        # One backward has one weight, so windows with different totals share a unit while it runs.
-        unit = max(after, default=0) or 1
-        self._rescale(windows, [mass / unit for mass in before], take_base=True)
+    def adding(self, sets: Counted, stepped: Sequence[int], number: Tensor, exchange: bool) -> Iterator[Tensor]:
+        """Around one counted backward. Yields the weight of its loss. `stepped` says which sets have an optimizer."""
+        before = self._totals(sets)
+        for count, _ in sets:
+            assert count is not None
+            count.local, count.calls = count.local + number, count.calls + 1
+        after = self._exchange(sets) if exchange else self._totals(sets)
+        # One backward has one weight, so sets with different totals share a unit while it runs.
+        dtype = _ratio_dtype(sets)
+        unit = torch.stack([after[at] for at in stepped or range(len(sets))]).max().clamp(min=1).to(dtype)
+        first, *others = [count.calls for count, parameters in sets if count and parameters] or [0]
+        alike = all(calls == first for calls in others)
+        during = None if alike else torch.where(after > 0, after.to(dtype) / unit, 1)
+        self._rescale(sets, before.to(dtype) / unit, during)
         try:
-            yield count * self._comm.world_size / unit
+            yield (number * self._comm.world_size).to(dtype) / unit
         finally:
-            self._rescale(windows, [unit / mass if mass else 1 for mass in after], add_base=True)
+            for at, (_, parameters) in enumerate(sets if during is not None else ()):
+                assert during is not None
+                self._shards.multiply(gradients_of(parameters), 1 / during[at])
 
-    def share(self) -> None:
+    def share(self, sets: Counted) -> None:
         """Weigh the ranks' gradients so that their plain mean is the mean over all that they have counted."""
-        if self.unshared:
-            self.unshared, windows = False, self._open()
-            before = self._masses(windows)
-            self._exchange(windows)
-            factors = [old / new if new else 1 for old, new in zip(before, self._masses(windows), strict=True)]
-            self._rescale(windows, factors, take_base=True, add_base=True)
+        before, dtype = self._totals(sets), _ratio_dtype(sets)
+        after = self._exchange(sets)
+        self._rescale(sets, torch.where(after > 0, before.to(dtype) / after.clamp(min=1).to(dtype), 1), None)
 
-    def close(self) -> None:
-        """A backward without a count comes next."""
-        self.share()
-        for window in self.windows.values():
-            window.closed = True
+    def _totals(self, sets: Counted) -> Tensor:
+        ranks = self._comm.world_size
+        return torch.stack([count.shared + count.local * ranks if count else self.number(0) for count, _ in sets])
 
-    def adopt(self, optimizer: Optimizer) -> None:
-        if self in self.windows:
-            self.windows[optimizer] = attrs.evolve(self.windows[self])
-
-    def stepped(self, optimizer: Optimizer) -> None:
-        for owner, parameters in self._groups():
-            if owner is optimizer or not gradients_of(parameters):
-                self.windows.pop(owner, None)
-        self.in_use = bool(self.windows)
-
-    def current(self, owner: Any) -> Window | None:
-        """Its window, unless the user has zeroed the gradients since, as when a step is dropped."""
-        window = self.windows.get(owner)
-        witnesses = window.witnesses if window else []
-        touched = witnesses and all(each.grad is None or each.grad._version != version for each, version in witnesses)
-        return None if touched and not self._shards.largest(gradients_of(each for each, _ in witnesses)) else window
-
-    def _window(self, owner: Any, parameters: list[Tensor]) -> Window:
-        if (window := self.current(owner)) is None:
-            window = self.windows[owner] = Window()
-            left = {each: each.grad for each in parameters if each.grad is not None}
-            # Usually they are zeros. Asking a lazy device would cut its graph.
-            if left and (self._comm.strategy.accelerator.lazy or self._shards.largest(list(left.values()))):
-                window.base = {each: self._shards.rows(grad)[0].detach().clone() for each, grad in left.items()}
-        if window.closed:
-            raise CoreError(
-                "Since the last step, a backward without count= has come between two that have one, so the mean cannot "
-                "be kept exact. Add that loss to a counted one, or make its call the first or the last before the step."
-            )
-        return window
-
-    def _masses(self, windows: _Open) -> list[int]:
-        """In units of 1 / ranks, which keeps them whole."""
-        return [window.shared + window.local * self._comm.world_size for window, _ in windows]
-
-    def _exchange(self, windows: _Open) -> None:
-        comm, totals = self._comm, self._masses(windows)
-        if comm.world_size > 1:
-            totals = comm.reduce(torch.tensor(totals, dtype=torch.int64).to(comm.device), "sum", None).tolist()
-        for (window, _), total in zip(windows, totals, strict=True):
-            window.shared, window.local = total // comm.world_size, 0
+    def _exchange(self, sets: Counted) -> Tensor:
+        totals = self._comm.reduce(self._totals(sets), "sum", None) // self._comm.world_size
+        for (count, _), total in zip(sets, totals.unbind(), strict=True):
+            if count:
+                count.shared, count.local = total, torch.zeros_like(total)
+        return totals
 
     @torch.no_grad()
-    def _rescale(self, windows: _Open, factors: list[float], take_base: bool = False, add_base: bool = False) -> None:
-        for (window, parameters), factor in zip(windows, factors, strict=True):
+    def _rescale(self, sets: Counted, of_mean: Tensor, of_base: Tensor | None) -> None:
+        for at, (count, parameters) in enumerate(sets):
+            if count is None:
+                continue
             based = [
-                (self._shards.rows(each.grad)[0], window.base[each])
-                for each in (parameters if window.base else ())
-                if each.grad is not None and each in window.base
+                (self._shards.rows(each.grad)[0], count.base[id(each)])
+                for each in (parameters if count.base else ())
+                if each.grad is not None and id(each) in count.base
             ]
-            for gradient, base in based if take_base else ():
+            for gradient, base in based:
                 gradient.sub_(base)
-            self._shards.multiply(gradients_of(parameters), factor)
-            for gradient, base in based if add_base else ():
-                gradient.add_(base)
-            window.witness(parameters)
+            self._shards.multiply(gradients_of(parameters), of_mean[at])
+            for gradient, base in based:
+                gradient.add_(base if of_base is None else base * of_base[at])
+
+
+def _ratio_dtype(sets: Counted) -> torch.dtype:
+    """Not every device has float64."""
+    dtypes = {each.dtype for _, parameters in sets for each in parameters}
+    return torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
+
+
+@contextmanager
+def only_finite(loss: Tensor, weight: float | Tensor) -> Iterator[None]:
+    """Let a loss of weight 0 add exact zeros, though 0 times its NaN is NaN.
+
+    Its backward still has to run: other ranks' gradients may come through it, and they wait for its collectives.
+    A weight on the device may be 0 at any step. For that one, only what leaves the graph is cleaned, which costs less.
+    """
+    is_zero = weight == 0
+
+    def clean_all(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else _cleaned(each, is_zero) for each in gradients)
+
+    nodes, waiting = set(), [] if is_zero is False else [loss.grad_fn]
+    with ExitStack() as hooks:
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                waiting += [following for following, _ in node.next_functions]
+                if is_zero is True or not node.next_functions or isinstance(node, torch.autograd.function.FunctionCtx):
+                    hooks.enter_context(node.register_prehook(clean_all))
+        yield
+
+
+def _cleaned(gradient: Tensor, is_zero: bool | Tensor) -> Tensor:
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+        values = _cleaned(gradient.values(), is_zero)
+        return torch.sparse_coo_tensor(gradient.indices(), values, gradient.shape, check_invariants=False)
+    finite = gradient.nan_to_num(0, 0, 0)
+    return torch.where(is_zero.to(gradient.device), finite, gradient) if isinstance(is_zero, Tensor) else finite

@@ -1,38 +1,37 @@
-"""Average gradients over the ranks, whatever backward produced them."""
+"""Average gradients over the ranks, whatever produced them."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.utils.hooks import RemovableHandle
 
 from core._distributed.communicator import PACK_BYTES, Communicator, packs
 from core._distributed.objects import gather_objects
 from core._distributed.shards import gradients_of
 from core._model.models import Models
+from core._utils import compat
+
+Owners = Mapping[nn.Module | None, list[Tensor]]
 
 
 class GradientReducer:
-    """Knows whether the gradients have met, and makes them.
+    """It keeps no state of the gradients. No decision here depends on which parameters this rank happened to use.
 
-    Averaging leaves alone whatever is already equal on all ranks, so reducer once too often changes nothing. What
-    matters is that all ranks decide alike, so no decision depends on which parameters this rank happened to use.
+    Averaging leaves alone whatever is already equal on all ranks, so reducing once too often changes nothing.
     """
 
-    def __init__(self, comm: Communicator, models: Models) -> None:
-        self._comm, self._models = comm, models
+    def __init__(self, comm: Communicator, models: Models, on_plain_backward: Callable[[], None]) -> None:
+        self._comm, self._models, self._on_plain_backward = comm, models, on_plain_backward
         self._paused: Counter[nn.Module] = Counter()
-        self._hooks: dict[int, tuple[Tensor, Any]] = {}
-        self.count = 0
-        self.pending = False
-        self.bypassed = False  # a gradient came from somewhere other than `backward` below
+        self._hooks: dict[int, RemovableHandle] = {}  # by the id of the parameter
         self._inside = False
-        self._queued = -1
+        self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
 
     @contextmanager
     def paused(self, model: nn.Module) -> Iterator[None]:
@@ -46,78 +45,71 @@ class GradientReducer:
     def is_paused(self) -> bool:
         return bool(self._paused)
 
-    @property
-    def is_silent(self) -> bool:
+    def is_silent(self, owners: Owners) -> bool:
         """A backward now would exchange nothing."""
-        return self.is_paused and all(model is None or model in self._paused for model in self.watch())
+        return self.is_paused and all(model is None or model in self._paused for model in self.watch(owners))
 
-    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
-        trained = self.watch()
-        due = [model for model in trained if model is not None and model not in self._paused]
-        self._inside = True
-        try:
-            met = self._comm.strategy.backward(loss, due, kwargs)
-        finally:
-            self._inside = False
-        self.pending = True
-        if self._paused:  # loose parameters wait too
-            self._average([trained[model] for model in due if model not in met])
-        else:
-            self._finish([parameters for model, parameters in trained.items() if model not in met])
-
-    def meet(self) -> None:
-        self._finish(list(self.watch().values()))
-
-    def _finish(self, sets: list[list[Tensor]]) -> None:
-        self._average(sets)
-        self.pending = False
-        self.count += 1
-
-    def watch(self) -> dict[nn.Module | None, list[Tensor]]:
-        """The whole parameters that train now, by model; the loose ones are under `None`."""
-        found: dict[nn.Module | None, list[Tensor]] = {}
-        seen: set[int] = set()
-        for owner in (*self._models.modules, None):
-            candidates = self._models.optimized() if owner is None else self._models.parameters_in(owner)
-            if self._models.shards.in_use:
-                candidates = [each for each in candidates if not self._models.shards.is_sharded(each)]
-            parameters: list[Tensor] = [each for each in candidates if each.requires_grad and id(each) not in seen]
+    def watch(self, owners: Owners) -> dict[nn.Module | None, list[Tensor]]:
+        """Listen for a plain backward on the parameters that train now. Returns those of them that are whole."""
+        found, shards = {}, self._models.shards
+        for owner, parameters in owners.items():
+            parameters = [each for each in parameters if each.requires_grad and not each.is_meta]
             for parameter in parameters:
-                seen.add(id(parameter))
-                if id(parameter) not in self._hooks and not parameter.is_meta:
-                    self._hooks[id(parameter)] = parameter, parameter.register_post_accumulate_grad_hook(self._notice)
-            if parameters:
-                found[owner] = parameters
+                # An id may be used again. The handle of a parameter that has gone has lost its dict.
+                if (handle := self._hooks.get(id(parameter))) is None or handle.hooks_dict_ref() is None:
+                    self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._notice)
+            if whole := [each for each in parameters if not shards.is_sharded(each)] if shards.in_use else parameters:
+                found[owner] = whole
         return found
 
     def _notice(self, parameter: Tensor) -> None:
-        """A plain `loss.backward()` ends with a reducer, as under DDP, so that torch's own clipping sees the mean."""
-        if self._inside:
-            return
-        self.pending = self.bypassed = True
-        task = torch._C._current_graph_task_id()
-        if task != self._queued and not self._paused and not self._comm.strategy.accelerator.lazy:
-            self._queued = task
-            torch.autograd.Variable._execution_engine.queue_callback(self.meet)
+        if not self._inside and (backward := compat.current_backward()) not in self._backwards:
+            self._backwards.add(backward)
+            compat.after_backward(self._end_plain_backward)
+
+    def _end_plain_backward(self) -> None:
+        if self._backwards:
+            self._backwards.clear()
+            self._on_plain_backward()
+
+    def backward(self, loss: Tensor, kwargs: Mapping[str, Any], owners: Owners, stepped: Collection[int]) -> None:
+        """Run a backward, and reduce what `no_sync` does not hold back. `stepped` has the ids that optimizers hold."""
+        trained = self.watch(owners)
+        due = {owner: each for owner, each in trained.items() if not self._paused or owner not in (None, *self._paused)}
+        # The strategy may reduce these on the way. An average or a teacher, which nothing steps, would hinder that.
+        offered = [
+            model for model, each in due.items() if model is not None and any(id(one) in stepped for one in each)
+        ]
+        self._inside = True
+        try:
+            done = self._comm.strategy.backward(loss, offered or [each for each in due if each is not None], kwargs)
+        finally:
+            self._inside = False
+        self.reduce([each for owner in due if owner not in done for each in due[owner]], ask=len(trained) > 1)
+
+    def reduce_all(self, owners: Owners) -> None:
+        trained = self.watch(owners)
+        self.reduce([each for parameters in trained.values() for each in parameters], ask=len(trained) > 1)
 
     def close(self) -> None:
-        for _, handle in self._hooks.values():
-            handle.remove()
-        self._hooks.clear()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
 
     @torch.no_grad()
-    def _average(self, sets: list[list[Tensor]]) -> None:
-        if len(sets) > 1:  # a GAN or a teacher: ask first, so that a model without gradients is not sent
-            rows = self._comm.gather_integers([any(each.grad is not None for each in one) for one in sets])
-            sets = [one for one, *used in zip(sets, *rows, strict=True) if any(used)]
-        sparse = self._models.sparse_weights
-        parameters = [parameter for one in sets for parameter in one if id(parameter) not in sparse]
-        for positions in packs(parameters, PACK_BYTES):
-            self._average_dense([parameters[position] for position in positions])
-        if sparse:
-            self._average_sparse([parameter for one in sets for parameter in one if id(parameter) in sparse])
+    def reduce(self, parameters: list[Tensor], ask: bool) -> None:
+        """Average the gradients of whole parameters. With `ask`, those that no rank has are not sent."""
+        if ask:
+            used = self._comm.on_any_rank([each.grad is not None for each in parameters])
+            parameters = [each for each, anywhere in zip(parameters, used, strict=True) if anywhere]
+        embeddings = (each for each in self._models.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        sparse = {id(each.weight) for each in embeddings if each.sparse} if parameters else set()
+        dense = [each for each in parameters if id(each) not in sparse]
+        for positions in packs(dense, PACK_BYTES):
+            self._average_dense([dense[position] for position in positions], all_used=ask)
+        if len(dense) < len(parameters):
+            self._average_sparse([each for each in parameters if id(each) in sparse])
 
-    def _average_dense(self, parameters: Sequence[Tensor]) -> None:
+    def _average_dense(self, parameters: Sequence[Tensor], all_used: bool) -> None:
         have = [parameter.grad is not None for parameter in parameters]
         gradients, device = gradients_of(parameters), self._comm.device
         if all(have) and all(each.layout is torch.strided and each.device == device for each in gradients):
@@ -127,8 +119,8 @@ class GradientReducer:
         # A mark for each parameter goes along: a gradient that no rank has must stay None, as in one process.
         marks = parts[0].new_ones(len(have)) if all(have) else parts[0].new_tensor(have)
         *means, marks = self._comm.unpack(self._mean(self._comm.pack([*parts, marks])), [*parts, marks])
-        # Reading the marks waits for the device, so a rank that has every gradient itself does not.
-        used = have if all(have) else (marks != 0).tolist()
+        # Reading the marks waits for the device, so a rank that knows the answer does not.
+        used = [True] * len(have) if all_used or all(have) else (marks != 0).tolist()
         for parameter, part, mean, anywhere in zip(parameters, parts, means, used, strict=True):
             if anywhere and part.copy_(mean) is not parameter.grad:
                 parameter.grad = part
@@ -136,8 +128,7 @@ class GradientReducer:
     def _average_all(self, gradients: list[Tensor]) -> None:
         """The usual case, in few calls. The same travels, and this rank needs no marks to know what was used."""
         like = [*gradients, gradients[0].new_ones(len(gradients))]
-        means = _unflatten_dense_tensors(self._mean(_flatten_dense_tensors(like)), like)
-        torch._foreach_copy_(gradients, means[:-1])
+        compat.copy_each(gradients, compat.unflatten_tensors(self._mean(compat.flatten_tensors(like)), like)[:-1])
 
     def _average_sparse(self, parameters: Sequence[Tensor]) -> None:
         ours = [None if each.grad is None else each.grad.cpu() for each in parameters]

@@ -1,26 +1,41 @@
-"""Loss scaling for float16.
+"""Loss scaling for float16, by the rule of torch's GradScaler.
 
-torch's GradScaler keeps its state by optimizer, and raises or goes wrong when a step is dropped after clipping, when
-two optimizers share a backward, or with a closure. Here all gradients are unscaled together, once, and the scale
-changes at that moment, by GradScaler's own rule.
+GradScaler itself raises or goes wrong when a step is dropped after clipping, when two optimizers share a backward, or
+with a closure, and it has to be told when a round of steps is over. Here a round begins with a backward.
 """
 
 from __future__ import annotations
 
-from attrs import define
+from core._contracts.errors import log
 
 GROWTH_INTERVAL = 2000
 SMALLEST_SCALE = 2.0**-14
 
 
-@define
 class LossScale:
-    value: float
-    clean_steps: int = 0
+    def __init__(self, value: float) -> None:
+        self.value, self.clean_steps = value, 0
+        self.is_judged = True  # a step has said how this round went
+        self.used: float | None = None  # by the latest backward
+        self._before: tuple[float, int] | None = None
+        self._overflowed = False
 
-    def update(self, overflowed: bool) -> None:
-        self.clean_steps = 0 if overflowed else self.clean_steps + 1
+    def restore(self, value: float, clean_steps: int) -> None:
+        self.value, self.clean_steps, self.is_judged, self._before = value, clean_steps, True, None
+
+    def begin_round(self) -> None:
+        self._before, self._overflowed, self.is_judged = (self.value, self.clean_steps), False, False
+        self.used = self.value
+
+    def judge(self, overflowed: bool) -> None:
+        """The scale moves once in a round, however many optimizers step."""
+        if self._before is None or self._overflowed:
+            return
+        (value, clean_steps), self._overflowed, self.is_judged = self._before, overflowed, True
         if overflowed:
-            self.value = max(self.value / 2, SMALLEST_SCALE)
-        elif self.clean_steps == GROWTH_INTERVAL:
-            self.value, self.clean_steps = self.value * 2, 0
+            self.value, self.clean_steps = max(value / 2, SMALLEST_SCALE), 0
+            log("The gradients have overflowed, and the loss scale falls to %g", self.value)
+        elif clean_steps + 1 == GROWTH_INTERVAL:
+            self.value, self.clean_steps = value * 2, 0
+        else:
+            self.clean_steps = clean_steps + 1

@@ -1,289 +1,261 @@
-"""Backward, clipping and the optimizer step."""
+"""The calls of a training loop: backward, clipping and the optimizer's step."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
-import torch
-from attrs import define
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._contracts.values import StepResult
-from core._data.tracker import BatchTracker
 from core._distributed.communicator import Communicator
-from core._distributed.reductions import reduce_numbers
-from core._distributed.shards import gradients_of
-from core._model.calls import StepMarker
+from core._distributed.randomness import Randomness
+from core._model.calls import Calls
 from core._model.models import Models
 from core._model.placement import parameters_of
-from core._model.precision import HALVES
-from core._training.counts import Counts, whole_number
-from core._training.reducer import GradientReducer
-from core._training.scaling import SMALLEST_SCALE, LossScale
+from core._model.preparation import Preparation
+from core._model.view import unwrap
+from core._training.closures import Closure, GlobalClosure, Overflow
+from core._training.gradients import Gradients
+from core._training.optimizers import Optimizers, Record, follow_method
+from core._training.replicas import INTERVAL, Replicas, is_due
+from core._training.sets import Members, Stage
 
-Closure = Callable[[], Any]
 StepHook = Callable[[Optimizer, Closure | None, Mapping[str, Any]], StepResult]
-
-
-class _Overflow(Exception):
-    """Leaves `optimizer.step` from inside its closure, before it has changed anything."""
-
-
-@define
-class _Marks:
-    """How many of each there had been at an optimizer's last step."""
-
-    meetings: int
-    backwards: int = 0
 
 
 class Training:
     def __init__(
-        self, comm: Communicator, models: Models, tracker: BatchTracker, marker: StepMarker, step_hook: StepHook
+        self,
+        comm: Communicator,
+        models: Models,
+        preparation: Preparation,
+        calls: Calls,
+        randomness: Randomness,
+        gradients: Gradients,
+        replicas: Replicas | None,
+        step_hook: StepHook,
     ) -> None:
-        self._comm, self._models, self._tracker, self._marker, self.step_hook = comm, models, tracker, marker, step_hook
-        config, accelerator = comm.strategy.config, comm.strategy.accelerator
-        self._shards = models.shards
-        self.reducer = GradientReducer(comm, models) if comm.world_size > 1 else None
-        self.counts = Counts(comm, models, self._shards)
-        first_scale = accelerator.loss_scale if config.precision == "16-mixed" else None
-        self.scale = LossScale(first_scale) if first_scale else None
-        self.scaled = False  # the gradients carry the loss scale
-        self.backwards = 0
-        self._mixed = config.precision.endswith("mixed")
-        self._plain = self.reducer is None and self.scale is None
-        # A backward or a step needs nothing from here, so `Runtime` saves the calls: each is 0.4% of a tiny step.
-        self.direct = self._plain and not self._mixed and not accelerator.lazy
-        self._last_factor = 1.0
-        self._stepping = False
-        self._weight = 1.0
-        self._counted: int | None = None  # by the closure that is running
-        self._scaled_version: tuple[Tensor, int] | None = None
-        self.marks: dict[int, _Marks] = {}  # by the optimizer's id, which is quicker than a weak key
-        self._hooks: list[Any] = []
-        self._strangers: weakref.WeakSet[Optimizer] | None = None
+        self._comm, self._models, self._preparation, self._calls = comm, models, preparation, calls
+        self._randomness, self._gradients, self._replicas, self._step_hook = randomness, gradients, replicas, step_hook
+        self._debug, self._lazy = comm.strategy.config.debug, comm.strategy.accelerator.lazy
+        self.optimizers, self._hooks = Optimizers(models, preparation, gradients, self._listen), ExitStack()
+        self._has_stepped = self._expects = False
+        self._stepping = False  # inside `step`
+        self._bare: int | None = None  # the id of the optimizer whose own `step` the script has called
+        self._closure: GlobalClosure | None = None
+        # Until gradients are reduced, scaled or counted, they are torch's business alone.
+        self._manages = False
+        if gradients.reducer or gradients.loss_scale:
+            self.manage()
 
-    def adopt(self, optimizer: Optimizer, place: bool = True) -> None:
-        if id(optimizer) in self.marks:
-            return
-        new = self._models.prepare_optimizer(optimizer, place)
-        self.marks[id(optimizer)] = _Marks(self.reducer.count if self.reducer else 0)
-        self.counts.adopt(optimizer)
-        if not place and not self.scaled:  # first seen at its step, after clipping has unscaled the others
-            self._shards.multiply(gradients_of(new), self._last_factor)
-        weakref.finalize(optimizer, self.marks.pop, id(optimizer), None)
-        self._hooks.append(optimizer.register_step_post_hook(self._stepped))
-        if not self._plain:
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
+    def manage(self) -> None:
+        """From now on, see what the script does with its optimizers."""
+        if not self._manages:
+            self._manages, self._calls.on_zero_grad = True, self._model_zeroed
+            for optimizer in self._models.optimizers:
+                self._observe(optimizer)
+            self.expect_unprepared()
 
-    def expect_strangers(self) -> None:
-        """An optimizer that was never prepared may call `step` itself, on parameters that have been replaced."""
-        if self._strangers is None and self._models.has_replaced and not self._comm.strategy.ranks_share_process:
-            self._strangers = weakref.WeakSet()
-            self._hooks.append(register_optimizer_step_pre_hook(self._before_any_step))
+    def expect_unprepared(self) -> None:
+        """An optimizer that was never prepared may call `step` itself. torch has one list of such hooks a process."""
+        if not self._expects and not self._comm.strategy.ranks_share_process:
+            self._expects = True
+            self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
 
-    def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if id(optimizer) not in self.marks and self._strangers is not None and optimizer not in self._strangers:
-            self._strangers.add(optimizer)
-            self._models.catch_up(optimizer)
+    def _listen(self, optimizer: Optimizer) -> None:
+        hooks = self.optimizers[optimizer].hooks
+        hooks.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
+        follow_method(optimizer, "add_param_group", self.prepare_optimizer, hooks)
+        if self._manages:
+            self._observe(optimizer)
 
-    def _stepped(self, optimizer: Optimizer, args: Any = None, kwargs: Any = None) -> None:
-        self.marks[id(optimizer)].backwards = self.backwards
-        if self.counts.in_use:
-            self.counts.stepped(optimizer)
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        self._preparation.prepare_optimizer(optimizer)
+        self.optimizers.adopt(optimizer)
+        self.watch()
 
-    def is_due(self, optimizer: Optimizer) -> bool:
-        """There was a `backward` since its last step."""
-        return self.backwards > (self.marks[id(optimizer)].backwards if id(optimizer) in self.marks else 0)
+    def watch(self) -> None:
+        """After anything has been prepared."""
+        if self._preparation.placement.has_replaced:
+            self.expect_unprepared()
+        if self._gradients.reducer:
+            self._gradients.reducer.watch(self._models.by_owner())
 
-    def close(self) -> None:
-        self.direct = False
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self.reducer:
-            self.reducer.close()
+    def _observe(self, optimizer: Optimizer) -> None:
+        hooks = self.optimizers[optimizer].hooks
+        hooks.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
+        follow_method(optimizer, "zero_grad", lambda zeroed: self._gradients.zeroed(parameters_of(zeroed)), hooks)
+
+    def _model_zeroed(self, model: nn.Module) -> None:
+        self._gradients.zeroed(self._models.parameters_in(model))
+
+    def close(self, clean: bool) -> None:
+        self._hooks.close()
+        self.optimizers.close()
+        if self._gradients.reducer:
+            self._gradients.reducer.close()
+        if clean:
+            self._gradients.counter.check()
+
+    def no_sync(self, model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        if not isinstance(model, nn.Module) or model not in self._models:
+            raise CoreError(f"no_sync needs a prepared model, and this {type(model).__name__} is none. Call prepare.")
+        # A sharded model would have to keep whole gradients until then, which is the memory that it is to save.
+        reducer = None if self._models.shards.in_use else self._gradients.reducer
+        return reducer.paused(unwrap(model)) if reducer and enabled else nullcontext()
 
     def backward(self, loss: Tensor, count: Any, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(loss, Tensor):
             raise CoreError(f"backward takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
-        self.backwards += 1
-        self.direct &= count is None
-        if self._plain and count is None and not self.counts.in_use:
+        if count is not None:
+            count = self._gradients.counter.accept(count, may_wait=self._debug or not self._has_stepped)
+            self.manage()
+        if not self._manages:
             loss.backward(**kwargs)
             return
-        reducer, count = self.reducer, None if count is None else whole_number(count)
-        self._weight = self._tracker.weight(not reducer.is_paused, count is not None) if reducer else 1.0
-        if self.scale and not self.scaled:  # what is left from before is added to, so it has to be in the same units
-            self._shards.multiply([*gradients_of(self._models.parameters()), *self.counts.bases()], self.scale.value)
-            self.scaled = True
-        if count is None:
-            if self.counts.in_use:
-                self.counts.close()
-            self._backward(loss, self._weight, kwargs)
-        else:
-            count = count if self._weight else 0
-            self._counted = (self._counted or 0) + count
-            if reducer and reducer.pending and not self.counts.in_use:  # the mean is added to what has met
-                reducer.meet()
-            with self.counts.adding(count, exchange=not (reducer and reducer.is_silent)) as weight:
-                self._backward(loss, weight, kwargs)
-        if self.scale:
-            first = next((each for each in self._models.parameters() if each.grad is not None), None)
-            self._scaled_version = None if first is None or first.grad is None else (first, first.grad._version)
+        self._randomness.part()
+        weight = self._gradients.backward(loss, count, kwargs)
+        if self._closure:
+            self._closure.weigh(weight, counted=count is not None)
 
-    def _backward(self, loss: Tensor, factor: float, kwargs: Mapping[str, Any]) -> None:
-        if self.scale:
-            factor *= self.scale.value
-        if factor != 1:
-            loss = (loss.float() if loss.dtype in HALVES else loss) * factor
-        with _only_finite(loss) if factor == 0 else nullcontext():
-            if self.reducer:
-                self.reducer.backward(loss, kwargs)
-            else:
-                loss.backward(**kwargs)
-
-    def settle(self, optimizer: Optimizer | None = None) -> None:
-        """Make the gradients what one process would hold: averaged over the ranks, and unscaled."""
-        if self.scaled:
-            self._check_untouched()
-        if reducer := self.reducer:
-            if reducer.bypassed:
-                reducer.bypassed = False
-                if self.counts.unshared:
-                    raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")
-                self._tracker.unweighted()
-            self.counts.share()
-            # Gradients that were assigned by hand pass no hook, so no reducer since the last step calls for one too.
-            if reducer.pending or (optimizer is not None and self.marks[id(optimizer)].meetings == reducer.count):
-                reducer.meet()
-            if optimizer is not None:
-                self.marks[id(optimizer)].meetings = reducer.count
-        if self.scale and self.scaled:
-            gradients = gradients_of(self._models.parameters())
-            self.scaled, self._last_factor = False, 1 / self.scale.value
-            self._shards.multiply([*gradients, *self.counts.bases()], self._last_factor)
-            self.scale.update(overflowed=not self._shards.all_finite(gradients))
-
-    def _check_untouched(self) -> None:
-        parameter, version = self._scaled_version or (None, 0)
-        self._scaled_version = None
-        if parameter is None or parameter.grad is None or parameter.grad._version == version:
-            return
-        if self._comm.rank == 0 and self._shards.largest([parameter.grad]):
-            warn(
-                "The gradients were changed while they carried the loss scale of 16-mixed, as by torch's own "
-                "clipping. Use rt.clip_grad_norm, which unscales them first."
-            )
-
-    def clip(self, parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+    def clip(self, what: Any, max_norm: float) -> Tensor:
         if not max_norm >= 0:
             raise CoreError(f"max_norm={max_norm!r} is not valid. Give a number of 0 or more.")
-        self.settle()
-        return self._shards.clip(list(parameters), max_norm)
+        parameters: dict[int, Tensor] = {}
+        for item in what if isinstance(what, Iterable) and not isinstance(what, nn.Module | Tensor) else [what]:
+            if not isinstance(item, nn.Module | Tensor):
+                raise CoreError(
+                    f"clip_grad_norm takes a model, or a flat list of models and parameters, not {type(item).__name__}."
+                )
+            found = [item] if isinstance(item, Tensor) else self._models.parameters_in(item)
+            parameters.update((id(each), each) for each in found)
+        clip = self._gradients.clip if self._manages else self._models.shards.clip
+        return clip(list(parameters.values()), max_norm)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        if id(optimizer) not in self.marks:
-            if not isinstance(optimizer, Optimizer):
-                raise CoreError(f"optimizer_step takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
-            self.adopt(optimizer, place=False)
+        own = self.optimizers.adopt(optimizer)
         self._stepping = True
         try:
-            result = (self.step_hook if self._plain else self._guarded_step)(optimizer, closure, kwargs)
+            if self._manages:
+                self._comm.announce("optimizer_step")
+                result = self._managed_step(optimizer, own, closure, kwargs)
+            else:
+                result = self._step_hook(optimizer, closure, kwargs)
         finally:
-            self._stepping, self._last_factor = False, 1.0
-        if result.skipped:
-            self._stepped(optimizer)
-        if self._mixed:  # an enclosing autocast holds casts of the old weights
-            torch.clear_autocast_cache()
-        self._marker.stepped()
+            self._stepping, self._closure = False, None
+        self._after_step(optimizer, own)
         return result
 
-    def _guarded_step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        if closure is None:
-            self.settle(optimizer)
-            self._models.sync_buffers()  # before the step, so that a lazy device runs it in the step's graph
-            return StepResult(skipped=True) if self._overflowed(optimizer) else self.step_hook(optimizer, None, kwargs)
+    def _managed_step(
+        self, optimizer: Optimizer, own: Members, closure: Closure | None, kwargs: Mapping[str, Any]
+    ) -> StepResult:
+        record = self.optimizers[optimizer]
+        overflowed, closure = self._before_step(optimizer, own, closure)
+        if overflowed:
+            return StepResult(skipped=True)
+        step = partial(self._step_hook, optimizer, closure, kwargs)
+        # An optimizer that rounds at random or adds noise has to draw alike for all copies of a weight.
+        strategy = self._comm.strategy
+        can_lend = self._replicas and not (
+            closure or self._lazy or strategy.ranks_share_process or strategy.shards_models
+        )
+        if can_lend and (record.draws or self._is_due(record)):
+            result, drew = self._randomness.draw_as_rank_zero(step)
+            record.draws |= drew
+            return result
         try:
-            return self.step_hook(optimizer, self._global_closure(optimizer, closure), kwargs)
-        except _Overflow as overflow:
+            return step()
+        except Overflow as overflow:
             return StepResult(overflow.args[0], skipped=True)
 
-    def _overflowed(self, optimizer: Optimizer) -> bool:
-        return self.scale is not None and not self._shards.all_finite(gradients_of(parameters_of(optimizer)))
+    def _is_due(self, record: Record) -> bool:
+        """The ranks compare themselves at the step that is under way."""
+        return self._debug or is_due(record.steps + 1)
 
-    def _global_closure(self, optimizer: Optimizer, closure: Closure) -> Closure:
-        """The closure as one process would run it, so that a line search takes one path on all ranks."""
-        calls = 0
+    def _before_step(self, optimizer: Optimizer, own: Members, closure: Closure | None) -> tuple[bool, Closure | None]:
+        """Returns whether the gradients have overflowed, and the closure that the optimizer is to get."""
+        record = self.optimizers[optimizer]
+        if self._replicas and self._is_due(record) and self._replicas.compare_settings(optimizer):
+            record.differed = True
+        if closure is None:
+            return self._settle(own), None
+        # An optimizer such as SAM uses the gradients that are there before it calls its closure.
+        has_gradients = any(one.stage is not Stage.EMPTY for one in own)
+        overflowed = self._settle(own) and has_gradients
+        self._closure = GlobalClosure(
+            closure, partial(self._settle, own), own, self._comm, self._gradients.loss_scale, has_gradients
+        )
+        return overflowed, self._closure
 
-        def run() -> Any:
-            nonlocal calls
-            calls += 1
-            while True:
-                self._weight, self._counted = 1.0, None
-                loss = closure()
-                self.settle(optimizer)
-                self._models.sync_buffers()
-                loss = self._global_mean(loss)
-                if not self._overflowed(optimizer):
-                    return loss
-                if calls == 1:
-                    raise _Overflow(loss)
-                # In the middle of a line search it is too late to skip, so try again with the lowered scale.
-                if not self.scale or self.scale.clean_steps or self.scale.value == SMALLEST_SCALE:
-                    return loss
+    def _settle(self, own: Members) -> bool:
+        overflowed = self._gradients.settle(own)
+        if self._replicas:
+            self._models.sync_buffers()  # before the step, so that a lazy device runs it in the step's graph
+        return overflowed
 
-        return run
+    def _after_step(self, optimizer: Optimizer, own: Members) -> None:
+        self._gradients.stepped(own)
+        self._calls.stepped()
+        self._has_stepped = True
+        if not self._manages:
+            return
+        record = self.optimizers[optimizer]
+        if self._replicas and self._is_due(record):
+            self._randomness.compare_seeds()
+            record.differed |= self._replicas.compare_weights([optimizer], record.new)
+            record.new = []
+            self._models.release_dropped()
+        if self._replicas:
+            self._replicas.compare_batches()
+        # A cause that has made the ranks differ may do so again, so the comparisons start over.
+        record.steps, record.differed = 0 if record.differed else record.steps + 1, False
+        if record.steps and record.steps % INTERVAL == 0:
+            self._gradients.counter.check()
 
-    def _global_mean(self, loss: Any) -> Any:
-        if loss is None or not self.reducer:
-            return loss
-        if self._counted is not None:
-            self._weight = self._counted / (reduce_numbers(self._comm, [self._counted], "mean")[0] or 1)
-        if not isinstance(loss, Tensor):
-            return reduce_numbers(self._comm, [loss * self._weight if self._weight else 0.0], "mean")[0]
-        share = loss.detach().to(self._comm.device, torch.promote_types(loss.dtype, torch.float32))
-        share = share * (self._weight / self._comm.world_size) if self._weight else torch.zeros_like(share)
-        return self._comm.reduce(share.reshape(-1), "sum", None).reshape(loss.shape).to(loss.device, loss.dtype)
+    def before_save(self, optimizers: list[Optimizer]) -> None:
+        """What is stored once has to hold for every rank."""
+        self._gradients.counter.check()
+        if self._replicas:
+            if len({count for (count,) in self._comm.gather_integers([len(optimizers)])}) > 1:
+                return  # the save says that the ranks give different names
+            for optimizer in optimizers:
+                self._replicas.compare_settings(optimizer)
+            # Within a step, each rank's buffers follow its own batches.
+            within = any(one.stage is not Stage.EMPTY for one in self._gradients.survey(may_wait=True) if one.size)
+            self._replicas.compare_weights(optimizers, buffers=not self._comm.on_any_rank([within])[0])
+
+    def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """One that runs inside another's step is a part of that one."""
+        if optimizer in self.optimizers or self._stepping or self._bare is not None:
+            return
+        self._preparation.catch_up(optimizer)
+        # Where rt.backward has scaled nothing, the script may have a GradScaler of its own.
+        scale, held = self._gradients.loss_scale, set(map(id, parameters_of(optimizer)))
+        if self._manages and (not scale or scale.used) and not held.isdisjoint(map(id, self._models.parameters())):
+            self.optimizers.adopt(optimizer)
 
     def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`optimizer.step()` in place of `rt.optimizer_step` must not let the ranks drift apart."""
         if self._stepping:
             return None
-        if self.scale:
-            raise CoreError("optimizer.step() cannot skip an overflow of 16-mixed. Call rt.optimizer_step(optimizer).")
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._global_closure(optimizer, args[1]), *args[2:]), kwargs
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._global_closure(optimizer, kwargs["closure"])}
-        self.settle(optimizer)
-        self._models.sync_buffers()
-        return None
+        if self._gradients.loss_scale:
+            raise CoreError(
+                f"{type(optimizer).__name__}.step() cannot skip an overflow of 16-mixed. Call "
+                "rt.optimizer_step(optimizer), with a closure if the optimizer takes two passes, or use bf16-mixed."
+            )
+        self._bare, given = id(optimizer), args[1] if len(args) > 1 else kwargs.get("closure")
+        _, closure = self._before_step(optimizer, self.optimizers.adopt(optimizer), given if callable(given) else None)
+        if closure is None:
+            return None
+        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
-
-@contextmanager
-def _only_finite(loss: Tensor) -> Iterator[None]:
-    """Let a loss of weight 0 add exact zeros, though 0 times its NaN is NaN.
-
-    Its backward still has to run: other ranks' gradients may come through it, and they wait for its collectives.
-    """
-
-    def clean(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-        return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
-
-    nodes, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    handles = [node.register_prehook(clean) for node in nodes]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
+    def _after_bare_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._stepping:
+            self._bare = self._closure = None
+            self._after_step(optimizer, self.optimizers.adopt(optimizer))

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from core._contracts.errors import CoreError
+
 
 def map_tree(
     function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None, sort: bool = False
@@ -18,10 +20,20 @@ def map_tree(
 
     With `sort`, mappings are visited by key, so that ranks which filled them in different orders agree.
     """
+    try:
+        return _map(function, tree, is_leaf, sort)
+    except RecursionError:
+        raise CoreError(
+            f"This {type(tree).__name__} contains itself, or is nested hundreds of levels deep, so its tensors cannot "
+            "be visited. Pass the tensors in containers that do not refer back to themselves."
+        ) from None
+
+
+def _map(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None, sort: bool) -> Any:
     if isinstance(tree, Tensor) or (is_leaf and is_leaf(tree)):
         return function(tree)
     if isinstance(tree, list | tuple):
-        items = [map_tree(function, item, is_leaf, sort) for item in tree]
+        items = [_map(function, item, is_leaf, sort) for item in tree]
         if all(new is old for new, old in zip(items, tree, strict=True)):
             return tree
         if isinstance(tree, tuple):
@@ -35,7 +47,7 @@ def map_tree(
         old = {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree) if hasattr(tree, each.name)}
     else:
         return function(tree)
-    mapped = ((key, map_tree(function, value, is_leaf, sort)) for key, value in old.items())
+    mapped = ((key, _map(function, value, is_leaf, sort)) for key, value in old.items())
     changes = {key: value for key, value in mapped if value is not old[key]}
     return _changed(tree, changes) if changes else tree
 

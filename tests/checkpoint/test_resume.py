@@ -4,27 +4,18 @@ import itertools
 import random
 import shutil
 import tempfile
-from contextlib import contextmanager
 from copy import deepcopy
 
 import numpy
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, told, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, told, whole
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import core
 
 ranks = Ranks(1, 2, 3, defaults={"seed": 0})
-
-
-@contextmanager
-def shared_folder(rt):
-    folder = rt.broadcast(tempfile.mkdtemp() if rt.is_global_zero else None)
-    yield folder
-    rt.barrier()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def augmented(index):

@@ -52,7 +52,7 @@ def summed(self, loss, models, kwargs):
     return models
 
 
-def never_met(self, loss, models, kwargs):
+def never_reduced(self, loss, models, kwargs):
     loss.backward()
     return models
 
@@ -82,7 +82,7 @@ WRONG = {
         Faulty(optimizer_step=lambda optimizer, kwargs: core.StepResult(optimizer.step(**kwargs))),
     ),
     "gradients summed": ("backward", Faulty(strategy={"backward": summed})),
-    "gradients never meet": ("backward", Faulty(strategy={"backward": never_met})),
+    "gradients are never reduced": ("backward", Faulty(strategy={"backward": never_reduced})),
     "op ignored": (
         "all_reduce",
         Faulty(strategy={"all_reduce": lambda self, x, op, group: RIGHT.all_reduce(self, x, "sum", group)}),

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import core
 import core.testing
 import plugins_cuda
+from builtin_plugins.compat import count_collectives
 from plugins_cuda import cards
 
 pytestmark = pytest.mark.skipif("not config.getoption('--require-gpu')", reason="needs a GPU: make test-cuda")
@@ -153,8 +154,8 @@ def test_a_hang_on_the_gpu_is_reported():
 
 def test_nccl_keeps_the_count_that_hangs_are_found_by():
     def work(rt):
-        before = rt.strategy._world._count_calls()["all"]
+        before = sum(count_collectives().values())
         rt.strategy.all_reduce(torch.ones(1, device=rt.device), "sum", None)
-        return rt.strategy._world._count_calls()["all"] - before
+        return sum(count_collectives().values()) - before
 
     assert set(core.launch(work, strategy="ddp")) == {1}

@@ -57,6 +57,27 @@ def test_ranks_that_are_all_busy_for_longer_than_the_timeout_do_not_hang(tmp_pat
     assert run("core", "run", "--devices", "2", path).stdout == "[rank 0] 2\n"
 
 
+def test_exchanges_in_a_process_group_of_the_users_are_no_hang(tmp_path):
+    body = """
+        group = torch.distributed.new_group([0, 1])
+        for _ in range(40):
+            time.sleep(0.2)
+            torch.distributed.all_reduce(torch.ones(1), group=group)
+        rt.print(rt.all_reduce(1))
+    """
+    path = script(tmp_path, body, "timeout=3")
+    assert run("core", "run", "--devices", "2", path).stdout == "[rank 0] 2\n"
+
+
+def test_a_hang_in_a_process_group_of_the_users_is_reported(tmp_path):
+    body = """
+        group = torch.distributed.new_group([0, 1])
+        time.sleep(99) if rt.global_rank else torch.distributed.all_reduce(torch.ones(1), group=group)
+    """
+    error = run("core", "run", "--devices", "2", script(tmp_path, body, "timeout=3"), code=1).stderr
+    assert re.search(r"The job hangs.*Waiting: rank 0.*Missing: rank 1", error, re.S), error
+
+
 def test_a_rank_that_never_makes_its_runtime_is_shown_with_its_stack(tmp_path):
     source = """
         import os, time, core

@@ -109,7 +109,7 @@ LOADERS = {
     "buckets": lambda: {"batch_sampler": Buckets()},
     "unbatched": lambda: {"batch_size": None, "shuffle": True},
     "sliced": lambda: {"batch_size": None, "sampler": data.BatchSampler(range(13), 3, False)},
-    "workers": lambda: {"batch_size": 2, "shuffle": True, "num_workers": 2, "in_order": False},
+    "workers": lambda: {"batch_size": 2, "shuffle": True, "num_workers": 2},
     "persistent": lambda: {"batch_size": 2, "shuffle": True, "num_workers": 1, "persistent_workers": True},
 }
 

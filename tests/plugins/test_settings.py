@@ -15,6 +15,15 @@ from builtin_plugins.accelerators import cpu
 MEET = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
 
+def test_the_logger_core_hears_what_was_chosen_and_decided(caplog):
+    with caplog.at_level("INFO", "core"), core.Runtime(precision="16-mixed") as rt:
+        model = rt.prepare(torch.nn.Linear(1, 1))
+        rt.backward(model(torch.ones(1)).sum() * torch.inf)
+        rt.optimizer_step(torch.optim.SGD(model.parameters()))
+    for line in ("Chose the strategy 'single' of plugin 'single'", "Prepared a Linear on cpu", "scale falls to 32768"):
+        assert line in caplog.text
+
+
 def test_an_argument_beats_a_variable(monkeypatch):
     monkeypatch.setenv("CORE_PRECISION", " BF16-Mixed ")
     monkeypatch.setenv("CORE_STRATEGY", "nonsense")
@@ -137,6 +146,7 @@ def test_a_process_group_of_several_ranks_is_adopted(tmp_path):
         with core.Runtime() as rt:
             print(rt.environment.name, rt.local_rank, rt.all_reduce(1))
         dist.barrier()
+        dist.destroy_process_group()
     """
     results = by_hand(write(tmp_path / "train.py", source), *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2, cwd=tmp_path)
     assert [(each.stdout, each.returncode) for each in results] == [(f"env {rank} 2\n", 0) for rank in range(2)]

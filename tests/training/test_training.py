@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import core
 
 ranks = Ranks(1, 2, 3)
-# Without options a small model meets in one exchange. With a bucket size, torch's DDP does it during the backward.
+# Without options a small model is reduced in one exchange. With a bucket size, torch's DDP does it during the backward.
 OVERLAP = {"options": {"ddp": {"bucket_cap_mb": 0.0001}}}
 BOTH_WAYS = [{}, OVERLAP]
 
@@ -57,8 +57,9 @@ def test_ddp_options_reach_ddp_and_close_lets_it_go(rt):
 
     model = assert_parity(rt, mlp())
     assert [each.bucket_bytes_cap for each in found()] == [int(0.0001 * 2**20)]
-    rt.strategy._overlaps[rt.unwrap(model)].release()
+    rt.close()
     assert not found()
+    model(torch.ones(4, dtype=torch.float64)).backward()  # no hook of DDP's is left to wait for another rank
 
 
 @ranks.case(sizes=[2])
@@ -365,7 +366,7 @@ def test_torchs_own_backward_clipping_and_step_match_one_process(rt):
 
 
 @ranks.case(each=[{}, {"options": {"ddp": {"bucket_cap_mb": 1}}}])
-def test_a_branch_that_only_the_first_micro_batch_uses_still_meets(rt):
+def test_a_branch_that_only_the_first_micro_batch_uses_is_still_reduced(rt):
     model, reference = rt.prepare(nn.ModuleList([mlp(0), mlp(1)])), nn.ModuleList([mlp(0), mlp(1)])
     x, y = regression(rt.world_size).tensors
     for branch in range(2):

@@ -142,6 +142,32 @@ def count_graphs(rt):
     return result, quiet, loud
 
 
+def count_graphs_with_accumulation(rt):
+    from torch_xla.debug import metrics
+
+    def steps(count):
+        for number, (x, y) in enumerate(batches * count):
+            with rt.no_sync(model, enabled=number % 2 == 0):
+                rt.backward(cross_entropy(model(x), y), count=(y >= 0).sum())
+            if number % 2:
+                rt.clip_grad_norm(model, 1.0)
+                rt.optimizer_step(optimizer)
+                optimizer.zero_grad()
+        rt.accelerator.synchronize(rt.device)
+        reads = metrics.counter_value("aten::_local_scalar_dense") or 0
+        return torch.tensor([metrics.counter_value("UncachedCompile"), metrics.metric_data("ExecuteTime")[0], reads])
+
+    model = tied_model()
+    model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))
+    batches = rt.to_device(list(DataLoader(tokens(8), 4)))
+    before = steps(4)
+    return (steps(20) - before).tolist()
+
+
+def test_a_step_with_tensor_counts_accumulation_and_clipping_is_one_graph_and_reads_nothing():
+    assert core.launch(count_graphs_with_accumulation) == [[0, 20, 0]]
+
+
 def test_one_graph_a_step_no_new_ones_and_one_warning_if_there_are():
     [(figures, quiet, loud)] = core.launch(count_graphs, precision="bf16-mixed")
     assert figures["training"] == [0, 50]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import core
 from plugins_cuda.cards import Card
+from plugins_cuda.compat import architecture_flags
 
 if TYPE_CHECKING:
     import torch
@@ -26,14 +27,14 @@ def built_for() -> list[str]:
     import torch
 
     if torch.cuda.is_initialized() or not hasattr(os, "fork"):
-        return (torch._C._cuda_getArchFlags() or "").split()
+        return architecture_flags().split()
     reading, writing = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks the child does not need
         child = os.fork()
     if not child:
         try:
-            os.write(writing, (torch._C._cuda_getArchFlags() or "").encode())
+            os.write(writing, architecture_flags().encode())
         finally:
             os._exit(0)
     os.close(writing)

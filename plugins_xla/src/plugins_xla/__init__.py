@@ -54,7 +54,7 @@ def make_strategy(
         if environment.world_size > 1:
             return refuse_all(
                 f"{environment.name} started {environment.world_size} ranks, but to XLA each would be a world of its "
-                "own, and gradients would never meet. Start it with `core run` instead"
+                "own, and gradients would not be averaged. Start it with `core run` instead"
             )
     elif environment.creates_processes_externally:
         alone = "this process is one of several replicas"

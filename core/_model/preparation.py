@@ -1,0 +1,161 @@
+"""Give models and optimizers their device, their precision and rank 0's values, and take them back at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from core._contracts.errors import CoreError, log
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
+from core._model.calls import Calls
+from core._model.materializer import Materializer
+from core._model.models import Models
+from core._model.placement import Placement, move_loose, parameters_of
+from core._model.precision import Precision
+from core._model.view import is_prepared, make_view, unwrap
+from core._utils import compat
+
+
+class Preparation:
+    def __init__(self, comm: Communicator, models: Models, calls: Calls) -> None:
+        self._comm, self._models, self._calls = comm, models, calls
+        self._strategy, self._shards = comm.strategy, models.shards
+        self.placement = Placement()
+        self._placed = WeakIdKeyDictionary()  # the parameters that need no preparing any more
+
+    def prepare_model(self, model: nn.Module) -> nn.Module:
+        if model in self._models:
+            self.prepare_new_layers()
+            return model if is_prepared(model) else make_view(model, model, self._calls)
+        if is_prepared(model):  # by a runtime that has been closed, or a copy of a prepared model
+            model = unwrap(model)
+        module = unwrap(model)
+        self._check_alike(list(_named_tensors(module)), type(module).__name__)
+        with self.placement.replacing(module):
+            self._place(module, set(self._strategy.blocks(module)))
+            forward = self._strategy.prepare_model(module)
+        self._models.add(module)
+        self._settle_in(module)
+        return make_view(model, model if forward is module else forward, self._calls)
+
+    def _place(self, model: nn.Module, blocks: set[nn.Module]) -> None:
+        """Give a model its values, precision and device, block by block where the strategy shards it."""
+        precision, device = self._calls.precision, self._comm.device
+        materializer = Materializer(model, self._comm, self._shards)
+        for module in materializer.fill_each():
+            if module in blocks:
+                _place_weights(module, precision, device)
+                self._start_alike(module.parameters())
+                self._strategy.shard_block(module)
+        materializer.check()
+        placement = Placement()
+        placement.convert(model, precision, None if self._shards.in_use else self._calls.layout)
+        placement.move(model, device)
+        self._start_alike(tensor for _, tensor in _named_tensors(model))
+        log("Prepared a %s on %s, with %d sharded blocks", type(model).__name__, device, len(blocks))
+
+    def _settle_in(self, module: nn.Module) -> None:
+        self.accept(module.parameters())
+        placed = set(map(id, module.parameters()))
+        self._models.add_parameters(map(self.placement.current, self._models.optimized()), replace=True)
+        for optimizer in self._models.optimizers:
+            if any(id(self.placement.current(each)) in placed for each in parameters_of(optimizer)):
+                self.follow(optimizer)
+
+    def accept(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Take these as they are. Returns those that had not been prepared."""
+        new = [each for each in parameters if each not in self._placed]
+        for parameter in new:
+            self._placed[parameter] = True
+        return new
+
+    def prepare_new_layers(self) -> None:
+        """Prepare what has been put into the prepared models since. It stays whole in a sharded model."""
+        for model in self._models:
+            new = {id(each) for each in self._models.parameters_in(model) if each not in self._placed}
+            for module in model.modules() if new else ():  # the outermost come first
+                inside = set(map(id, module.parameters()))
+                if inside and inside <= new:
+                    self._check_alike(list(_named_tensors(module)), type(module).__name__)
+                    with self.placement.replacing(module):
+                        self._place(module, set())
+                    self._settle_in(module)
+                    new -= inside
+            self._place_alone([each for each in model.parameters() if id(each) in new], type(model).__name__)
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        self.prepare_new_layers()
+        self.follow(optimizer)
+        self._place_alone(parameters_of(optimizer), type(optimizer).__name__)
+        self.follow(optimizer)
+
+    def _place_alone(self, parameters: list[Tensor], owner: str) -> None:
+        """Those of a model that is still to be prepared may have no values yet."""
+        if new := self.accept(each for each in parameters if not each.is_meta and not nn.parameter.is_lazy(each)):
+            for parameter in new:
+                move_loose(parameter, self._comm.device, self._calls.precision)
+            self._check_alike([(f"parameter {at}", each) for at, each in enumerate(new)], owner)
+            self._start_alike(new)
+
+    def catch_up(self, optimizer: Optimizer) -> None:
+        """`follow`, for an optimizer that was never prepared and still holds replaced parameters."""
+        if any(self.placement.current(each) is not each for each in parameters_of(optimizer)):
+            self.follow(optimizer)
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Point an optimizer at the parameters that have taken the place of its own."""
+        self.placement.follow(optimizer, self._shards)
+        for group in optimizer.param_groups if self._shards.in_use else ():
+            sharded = set(map(self._shards.is_sharded, group["params"]))
+            if True in sharded and isinstance(optimizer, torch.optim.LBFGS):
+                raise CoreError(f"LBFGS needs whole parameters, and {self._strategy.name} shards them. Use ddp.")
+            if len(sharded) > 1:  # torch's kernels for many tensors take one kind or the other
+                group.update({option: False for option in ("foreach", "fused") if option in group})
+
+    def _check_alike(self, tensors: list[tuple[str, Tensor]], owner: str) -> None:
+        if self._comm.world_size == 1:
+            return
+        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
+            raise CoreError(
+                f"{owner}.{lazy[0]} has no shape yet, so the ranks cannot start from the same weights. "
+                "Run one batch through the model before prepare."
+            )
+        layouts = gather_objects(self._comm, [f"{name} {tuple(each.shape)} {each.dtype}" for name, each in tensors])
+        for rank, layout in enumerate(layouts):
+            for ours, theirs in zip([*layouts[0], "nothing more"], [*layout, "nothing more"], strict=False):
+                if ours != theirs:
+                    raise CoreError(
+                        f"The ranks prepare different versions of {owner}: rank 0 has {ours} where rank {rank} has "
+                        f"{theirs}. Every rank has to prepare the same models, in the same order."
+                    )
+
+    def _start_alike(self, tensors: Iterable[Tensor]) -> None:
+        if self._comm.world_size > 1:
+            dense = (each for each in tensors if each.layout == torch.strided)
+            self._comm.broadcast_into([each for each in dense if not self._shards.is_sharded(each)])
+
+    def close(self, move_back: bool) -> None:
+        if move_back and self._comm.device.type != "cpu" and not self._shards.in_use:
+            for model in self._models:
+                self.placement.move(model, torch.device("cpu"))
+            for parameter in self._models.optimized():
+                move_loose(self.placement.current(parameter), torch.device("cpu"), Precision())
+            for optimizer in self._models.optimizers:
+                self.follow(optimizer)
+        self._models.clear()
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters()
+    yield from model.named_buffers()
+
+
+def _place_weights(block: nn.Module, precision: Precision, device: torch.device) -> None:
+    buffers = set(map(id, block.buffers()))  # they wait for the rules of the whole model
+    with Placement().replacing(block):
+        compat.convert_tensors(block, lambda each: each if id(each) in buffers else precision.cast(each).to(device))

@@ -1,0 +1,72 @@
+"""An optimizer's closure, as one process would run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core._distributed.communicator import Communicator
+from core._distributed.reductions import reduce_numbers
+from core._training.scaling import SMALLEST_SCALE, LossScale
+from core._training.sets import Members
+
+Closure = Callable[[], Any]
+
+
+class Overflow(Exception):
+    """Leaves `optimizer.step` from inside its closure, before it has changed anything."""
+
+
+class GlobalClosure:
+    """It leaves the gradients settled and returns the loss of all ranks, so that a line search takes one path."""
+
+    def __init__(
+        self,
+        closure: Closure,
+        settle: Callable[[], bool],
+        own: Members,
+        comm: Communicator,
+        scale: LossScale | None,
+        may_have_moved: bool,
+    ) -> None:
+        self._closure, self._settle, self._own, self._comm, self._scale = closure, settle, own, comm, scale
+        self._may_have_moved = may_have_moved  # the optimizer has had gradients to change the weights with
+        self._weight: float | Tensor = 1.0
+        self._count: float | Tensor | None = None
+
+    def weigh(self, weight: float | Tensor, counted: bool) -> None:
+        """Called by each backward inside."""
+        if counted:
+            self._count = weight if self._count is None else self._count + weight
+        else:
+            self._weight = weight
+
+    def __call__(self) -> Any:
+        while True:
+            self._weight, self._count = 1.0, None
+            loss = self._closure()
+            overflowed = self._settle()
+            loss = self._mean(loss, self._weight if self._count is None else self._count)
+            if overflowed and not self._may_have_moved:
+                raise Overflow(loss)
+            self._may_have_moved = True
+            if not overflowed or not self._scale or self._scale.value in (SMALLEST_SCALE, self._scale.used):
+                return loss
+            # It is too late to skip the step, so try again with the lowered scale.
+            for parameter in (each for members in self._own.values() for each in members):
+                parameter.grad = None
+
+    def _mean(self, loss: Any, weight: float | Tensor) -> Any:
+        comm = self._comm
+        if loss is None or comm.world_size == 1:
+            return loss
+        if not isinstance(loss, Tensor):
+            total, weights = reduce_numbers(comm, [loss * float(weight) if weight else 0.0, float(weight)], "sum")
+            return total / (weights or 1)
+        share = loss.detach().to(comm.device, torch.promote_types(loss.dtype, torch.float32)).reshape(-1)
+        factor = torch.as_tensor(weight, dtype=share.dtype).to(comm.device).reshape(1)
+        sums = comm.reduce(torch.cat([torch.where(factor != 0, share * factor, 0), factor]), "sum", None)
+        return (sums[:-1] / torch.where(sums[-1] != 0, sums[-1], 1)).reshape(loss.shape).to(loss.device, loss.dtype)

@@ -1,0 +1,92 @@
+"""What is known of each optimizer, and which parameters it holds now."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from attrs import define, field
+from torch import Tensor
+from torch.optim import Optimizer
+
+from core._contracts.errors import CoreError
+from core._model.models import Models
+from core._model.placement import parameters_of
+from core._model.preparation import Preparation
+from core._training.gradients import Gradients
+from core._training.sets import Members
+
+
+@define(eq=False)
+class Record:
+    """What is known of an optimizer. It does not refer to it, so that one which the script drops is freed."""
+
+    number: int
+    steps: int = 0  # since it was made, or since the ranks last differed
+    differed: bool = False  # the ranks did, at the step that is under way
+    draws: bool = False  # its step draws random numbers
+    new: list[Tensor] = field(factory=list)  # parameters that nothing has prepared, until the ranks compare them
+    ids: list[int] = field(factory=list)  # of its parameters, when they were last taken in
+    hooks: ExitStack = field(factory=ExitStack)
+
+
+class Optimizers:
+    """`on_new` is called for each optimizer of which we hear for the first time."""
+
+    def __init__(
+        self, models: Models, preparation: Preparation, gradients: Gradients, on_new: Callable[[Optimizer], None]
+    ) -> None:
+        self._models, self._preparation, self._gradients, self._on_new = models, preparation, gradients, on_new
+        self._records: dict[int, Record] = {}  # by the optimizer's id, which is quicker than a weak key
+        self._numbers = itertools.count()
+
+    def __contains__(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) in self._records
+
+    def __getitem__(self, optimizer: Optimizer) -> Record:
+        return self._records[id(optimizer)]
+
+    def adopt(self, optimizer: Optimizer) -> Members:
+        """Take note of an optimizer and of the parameters that it holds now. Returns their sets."""
+        if (record := self._records.get(id(optimizer))) is None:
+            if not isinstance(optimizer, Optimizer):
+                raise CoreError(f"optimizer_step takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
+            self._preparation.follow(optimizer)
+            record = self._records[id(optimizer)] = Record(next(self._numbers))
+            weakref.finalize(optimizer, self._records.pop, id(optimizer), None)
+            self._models.optimizers[optimizer] = None
+            self._on_new(optimizer)
+        parameters = parameters_of(optimizer)
+        if (ids := list(map(id, parameters))) != record.ids:
+            self._gradients.take_in(parameters)
+            record.ids, record.steps = ids, 0
+            if self._gradients.reducer:
+                record.new += self._preparation.accept(each for each in parameters if not each.is_meta)
+        return self._gradients.sets.cut_out(parameters, record.number)
+
+    def close(self) -> None:
+        for record in list(self._records.values()):
+            record.hooks.close()
+
+
+def follow_method(optimizer: Optimizer, name: str, then: Callable[[Optimizer], None], undo: ExitStack) -> None:
+    """Call `then` after each call of one of the optimizer's methods, for which torch has no hook."""
+    reference, earlier = weakref.ref(optimizer), vars(optimizer).get(name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if (target := reference()) is not None:
+            result = earlier(*args, **kwargs) if earlier else getattr(type(target), name)(target, *args, **kwargs)
+            then(target)
+            return result
+
+    def restore() -> None:
+        if (target := reference()) is not None and vars(target).get(name) is method:
+            vars(target).update({name: earlier}) if earlier else vars(target).pop(name)
+
+    vars(optimizer)[name] = method
+    undo.callback(restore)

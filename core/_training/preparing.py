@@ -1,0 +1,38 @@
+"""`Runtime.prepare`: hand each object to the part that prepares its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from core._contracts.errors import CoreError
+from core._data.loader import Loader, Loaders, parse_shard
+from core._model.preparation import Preparation
+from core._training.training import Training
+
+
+def prepare(objects: Sequence[Any], shard: Any, preparation: Preparation, training: Training, loaders: Loaders) -> Any:
+    shard = parse_shard(shard)
+    for item in objects:
+        is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
+        if not (isinstance(item, nn.Module | Optimizer | DataLoader | Loader) or is_scheduler):
+            raise CoreError(
+                f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
+                "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
+            )
+    if any(isinstance(item, nn.Module) and item not in loaders.models for item in objects):
+        loaders.models.release_dropped()
+        loaders.randomness.compare_seeds()
+    # Models go first, so that an optimizer finds its parameters in their place.
+    results = [preparation.prepare_model(item) if isinstance(item, nn.Module) else item for item in objects]
+    for position, item in enumerate(objects):
+        if isinstance(item, Optimizer):
+            training.prepare_optimizer(item)
+        elif isinstance(item, DataLoader | Loader):
+            results[position] = loaders.prepare(item, shard)
+    training.watch()
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,50 @@
+"""Small numbers that stand for large values, for ranks to compare."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 2**20
+
+
+@torch.no_grad()
+def checksum(tensor: Tensor) -> Tensor:
+    """Of a tensor's bits, on its device. Integers add up alike in any order, so on any hardware."""
+    flat = tensor.detach().to_dense().resolve_conj().contiguous().reshape(-1)
+    bits = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+    bits = bits.view(_INTEGERS[bits.element_size()])
+    total = bits.new_zeros((), dtype=torch.int64)
+    # Each place has an odd factor of its own, so that one change, or a swap, cannot cancel out.
+    factors = torch.ones_like(bits[:_CHUNK], dtype=torch.int64).cumsum(0) * 2 + 1
+    for chunk in bits.split(_CHUNK):
+        total = total * 3 + (chunk.long() * factors[: len(chunk)]).sum()
+    return total
+
+
+def digest(value: Any) -> tuple[int, bool]:
+    """Of any value, the same in every process. Also returns whether all of it could be read, which takes pickling."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, item: object) -> Any:
+            if isinstance(item, Tensor):  # its pickle holds an address
+                return tuple(item.shape), int(checksum(item.cpu()))
+            if isinstance(item, set | frozenset):  # its order differs from one process to the next
+                return sorted(digest(each) for each in item)
+            return getattr(item, "__qualname__", "") if isinstance(item, type) else None
+
+    pickler = Pickler(body := io.BytesIO())
+    pickler.fast = True  # so that it does not matter which of the equal parts are one object
+    is_whole = False
+    with contextlib.suppress(pickle.PicklingError, TypeError, ValueError, RecursionError):
+        pickler.dump(value)
+        is_whole = True
+    return int.from_bytes(hashlib.blake2b(body.getvalue(), digest_size=7).digest(), "little"), is_whole

@@ -1,0 +1,81 @@
+"""The private names of torch that `core` uses. No other file touches one, and each has a test."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+__all__ = ["TorchDispatchMode"]
+
+# The attribute under which `torch.compile` keeps a module, and so a part of its `state_dict` keys.
+COMPILED_MODULE = "_orig_mod"
+
+# How often a tensor has been written to in place. Writes through `.data` do not count.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = _flatten_dense_tensors
+unflatten_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _unflatten_dense_tensors
+copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
+multiply_each: Callable[[Any, Any], Any] = torch._foreach_mul_
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """`named_parameters(recurse=False)`, several times as fast."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._buffers
+
+
+def non_persistent_buffers(module: nn.Module) -> Collection[str]:
+    return module._non_persistent_buffers_set
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `module.to` does, with a function of our own."""
+    module._apply(convert)
+
+
+def reset_method(module: nn.Module) -> Callable[[], None] | None:
+    """The method that gives a layer its first values. torch's attention and transformer keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_state_dict(value: object) -> bool:
+    """`Module.state_dict` made it."""
+    return isinstance(value, Mapping) and hasattr(value, "_metadata")
+
+
+def writes_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Let a copy of a loader start persistent workers of its own."""
+    loader._iterator = None
+
+
+def current_backward() -> int:
+    """A number for the backward that is running. A reentrant checkpoint runs one of its own inside the user's."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the outermost backward ends, after the callbacks that others have queued."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def at_end() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            queue(callback)
+        else:  # this backward ran inside a node of another
+            outer.register_hook(lambda *_: queue(at_end))
+
+    queue(at_end)
