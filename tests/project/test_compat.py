@@ -1,0 +1,185 @@
+"""Each private name of torch that we use still does what we rely on, and only the `compat` modules use any."""
+
+import ast
+import inspect
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ROOT, Ranks, run
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import builtin_plugins.compat as builtin
+import plugins_cuda.compat as cuda
+from core._utils import compat
+
+ranks = Ranks(2)
+SOURCES = [
+    path for folder in ("core", "builtin_plugins", "plugins_cuda/src", "plugins_xla/src")
+    for path in (ROOT / folder).rglob("*.py")
+]  # fmt: skip
+
+
+def test_dispatch_mode_and_writes_in_place():
+    class Listen(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(compat.writes_in_place(operation))
+            return operation(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(2)
+    with Listen():
+        x.add(x).add_(x)
+    assert seen == [False, True]
+
+
+def test_compiled_module():
+    assert getattr(torch.compile(model := nn.Linear(1, 1), backend="eager"), compat.COMPILED_MODULE) is model
+
+
+def test_version_of():
+    before = compat.version_of(x := torch.ones(2))
+    x[:1].zero_()
+    assert compat.version_of(x) == before + 1
+
+
+def test_flatten_and_unflatten():
+    flat = compat.flatten_tensors(tensors := [torch.rand(2, 3).t(), torch.rand(())])
+    assert flat.shape == (7,)
+    torch.testing.assert_close(list(compat.unflatten_tensors(flat, tensors)), tensors)
+
+
+def test_copy_and_multiply_each():
+    compat.copy_each(tensors := [torch.zeros(2), torch.zeros(1)], [torch.ones(2), torch.ones(1)])
+    compat.multiply_each(tensors, 2)
+    compat.multiply_each(tensors, torch.tensor(3.0))
+    assert torch.cat(tensors).tolist() == [6, 6, 6]
+
+
+def test_a_modules_own_tensors():
+    (norm := nn.BatchNorm1d(1)).register_buffer("cache", torch.ones(1), persistent=False)
+    norm.child = nn.BatchNorm1d(1)
+    assert dict(compat.own_parameters(norm)) == dict(norm.named_parameters(recurse=False))
+    assert dict(compat.own_buffers(norm)) == dict(norm.named_buffers(recurse=False))
+    assert list(compat.non_persistent_buffers(norm)) == ["cache"]
+
+
+def test_convert_tensors():
+    compat.convert_tensors(model := nn.Sequential(nn.BatchNorm1d(1)), torch.Tensor.double)
+    assert {each.dtype for each in model.state_dict().values()} == {torch.float64}
+
+
+def test_reset_method():
+    nn.init.zeros_((attention := nn.MultiheadAttention(2, 1)).in_proj_weight)
+    compat.reset_method(attention)()
+    assert attention.in_proj_weight.all()
+    assert compat.reset_method(nn.Tanh()) is None
+
+
+def test_is_state_dict():
+    assert compat.is_state_dict(state := nn.Linear(1, 1).state_dict())
+    assert not compat.is_state_dict(dict(state))
+
+
+def test_forget_workers():
+    first = iter(loader := DataLoader(range(2), num_workers=1, persistent_workers=True))
+    assert iter(loader) is first
+    compat.forget_workers(loader)
+    assert iter(loader) is not first
+
+
+@pytest.mark.parametrize(
+    ("module", "queue", "order"),
+    [(compat, compat.after_backward, ["outer", "end"]), (builtin, builtin.queue_callback, ["end", "outer"])],
+)
+def test_callbacks_and_numbers_of_nested_backwards(module, queue, order):
+    def hook(name, _):
+        numbers.append(module.current_backward())
+        queue(lambda: events.append("end")) if name == "inner" else events.append(name)
+
+    events, numbers, x, weight = [], [], torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    x.register_hook(lambda gradient: hook("outer", gradient))
+    weight.register_hook(lambda gradient: hook("inner", gradient))
+    checkpoint(lambda x: x * weight, x * 2, use_reentrant=True).backward()
+    assert events == order
+    assert len({*numbers, -1}) == 3
+    assert module.current_backward() == -1
+
+
+def test_trees():
+    assert builtin.tree_leaves(builtin.tree_map(abs, {"a": [-1], "b": (-2,)})) == [1, 2]
+
+
+def test_vendor_device_type():
+    source = "import torch, builtin_plugins.compat as c; torch.utils.rename_privateuse1_backend('npu'); "
+    assert run("python", "-c", source + "print(c.vendor_device_type())").stdout == "npu\n"
+
+
+def test_preload_compiler():
+    builtin.preload_compiler()
+    assert "torch._dynamo" in sys.modules
+
+
+def test_is_view():
+    assert builtin.is_view((x := torch.ones(2))[:1])
+    assert not builtin.is_view(x)
+
+
+@ranks.case
+def test_count_collectives(rt):
+    group, before = dist.new_group([0, 1]), builtin.count_collectives()
+    dist.all_reduce(torch.ones(1), group=group)
+    assert sorted(count - before[name] for name, count in builtin.count_collectives().items())[-2:] == [0, 1]
+
+
+def test_the_agents_overridden_methods_exist():
+    """tests/launch runs the rest of it, in every launch."""
+    agent = builtin.agent_base()
+    overridden = [name for name in vars(agent) if name[0] == "_" != name[1]]
+    assert len(overridden) >= 4
+    assert all(hasattr(agent.__base__, name) for name in overridden)
+
+
+def test_stop_heartbeats():
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+
+    handler = object.__new__(DynamicRendezvousHandler)
+    handler._keep_alive_timer = timer = mock.Mock()
+    builtin.stop_heartbeats(handler)
+    timer.cancel.assert_called_once()
+
+
+def test_architecture_flags():
+    """A build for the CPU lacks the function, but its Python code still shows the name."""
+    [name] = re.findall(r"torch\._C\.\w+\(\)", inspect.getsource(cuda.architecture_flags))
+    assert name in inspect.getsource(torch.cuda.get_arch_list)
+
+
+def test_no_other_file_uses_a_private_name_that_is_not_ours():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    trees = {path: list(ast.walk(ast.parse(path.read_text()))) for path in SOURCES if path.name != "compat.py"}
+    nodes = [node for tree in trees.values() for node in tree]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    ours |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    ours |= {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+    }
+    ours |= {"_exit", "_asdict", "_fields", "_make", "_replace", "_getframe", "_current_frames"}  # Python's own
+    ours |= {"_shutdown", "_run_exitfuncs"}
+    found = []
+    for path, tree in trees.items():
+        for node in tree:
+            names = [node.attr] if isinstance(node, ast.Attribute) and node.attr not in ours else []
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                dotted = [f"{getattr(node, 'module', None) or ''}.{each.name}".lstrip(".") for each in node.names]
+                names = [part for each in dotted if each.startswith("torch") for part in each.split(".")]
+            found += [f"{path.relative_to(ROOT)}:{node.lineno} {name}" for name in names if is_private(name)]
+    assert not found
