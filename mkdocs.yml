@@ -23,6 +23,7 @@ nav:
       - api.md
       - support.md
       - performance.md
+      - architecture.md
 validation:
   anchors: warn
   omitted_files: warn
