@@ -5,12 +5,24 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-cpu test-xla test-cuda test-cluster lint docs bench clean
+.PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-slow fuzz lint docs bench clean
 
 demo: .venv/.ready
 	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
 
 test: test-cpu test-xla
+
+# All that needs no GPU.
+test-all: test test-cluster test-slow
+
+test-slow: .venv/.ready
+	$(BIN)/python -m pytest -n 2 --slow -m slow
+
+# Draws training loops and compares them with plain PyTorch. It prints its seed: give that as SEED to repeat a run.
+PROGRAMS ?= 5000
+SEED ?= $(shell date +%s)
+fuzz: .venv/.ready
+	$(BIN)/python -m pytest -s tests/fuzz --programs $(PROGRAMS) --program-seed $(SEED)
 
 test-cpu: .venv/.ready
 	$(BIN)/python $(PYTEST)
