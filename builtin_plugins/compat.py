@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,26 @@ def preload_compiler() -> None:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def gradient_hooks(tensor: Tensor) -> Mapping[int, Callable[[Tensor], Tensor | None]]:
+    """What `register_hook` has put on it. The mapping follows later removals."""
+    return tensor._backward_hooks or {}
+
+
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """By operator, the functions that run in place of DTensor's own rules. Each takes the operator, args and kwargs."""
+    from torch.distributed.tensor import DTensor
+
+    handlers: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
+    return handlers
+
+
+def edits_of_lists() -> list[Any]:
+    """The operators with which torch scales and clamps many gradients at once."""
+    aten = torch.ops.aten
+    scaling = [aten._foreach_mul_.Tensor, aten._foreach_div_.Tensor]
+    return [*scaling, aten._foreach_clamp_min_.Scalar, aten._foreach_clamp_max_.Scalar]
 
 
 def current_backward() -> int:

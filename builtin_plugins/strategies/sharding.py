@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.strategies.dtensors import like_plain_tensors
 from builtin_plugins.strategies.stand_ins import Unused, Use, Writes
 
 
@@ -27,12 +29,16 @@ class Sharding:
         assert dist.group.WORLD is not None
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, kind)
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._fills_unused = self._ranks > 1 and hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         self._whole: set[nn.Parameter] = set()
         self._calls: dict[nn.Module, Callable[..., Any]] = {}
         self._inside: set[nn.Module] = set()
         self._uses: list[Use] = []  # of the blocks of the model that is being prepared
+        self._undo = ExitStack()
+        self._undo.enter_context(like_plain_tensors(self._mesh, self.rows))
 
     def release(self) -> None:
+        self._undo.close()
         self._whole, self._calls = set(), {}
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, int] | None:
@@ -50,16 +56,17 @@ class Sharding:
         options = {"reshard_after_forward": True, **self._options}
         options = {name: options[name] for name in ("reshard_after_forward", "mp_policy") if name in options}
         block.register_forward_hook(lambda module, inputs, output: _without_views(output))
+        earlier = [compat.gradient_hooks(getattr(module, name)) for module, name in slots]
         sharded = fully_shard(block, mesh=self._mesh, ignored_params=self._whole, **options)
         if dist.get_backend() != "nccl":  # few other back ends can average
             sharded.set_force_sum_reduction_for_comms(True)
         writes = self._writes = Writes(type(block).__name__.removeprefix("FSDP"), slots, self._strategy)
         block.register_forward_pre_hook(writes.before)
         block.register_forward_hook(writes.after, prepend=True)
-        if self._ranks > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
+        if self._fills_unused:
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
-            self._uses.append(use := Use(slots))
-            block.register_forward_pre_hook(use.listen)
+        self._uses.append(use := Use(slots, earlier))
+        block.register_forward_pre_hook(use.listen)
 
     def _slots(self, block: nn.Module) -> list[tuple[nn.Module, str]]:
         """Where the parameters are that this block will shard. Those that `fully_shard` refuses stay whole."""
@@ -87,7 +94,7 @@ class Sharding:
             raise core.CoreError(f"fsdp cannot shard a bare {type(model).__name__}. Prepare each of its members.")
         self.shard(model)
         uses, self._uses, writes = self._uses, [], self._writes
-        unused = Unused(uses, self._strategy)
+        unused = Unused(uses if self._fills_unused else (), self._strategy)
 
         def run(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             for use in uses[-1:]:  # the model's own

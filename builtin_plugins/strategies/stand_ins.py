@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ Slots = Sequence[tuple[nn.Module, str]]
 
 
 class Use:
-    """Which of a block's parameters have got a gradient on this rank."""
+    """Which of a block's parameters have got a gradient on this rank. That gradient also passes the user's hooks."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, earlier_hooks: Sequence[Mapping[int, Any]]) -> None:
+        self._earlier_hooks = earlier_hooks  # of the parameters that the shards have replaced
         self.shards: list[Tensor] = [getattr(module, name) for module, name in slots]
         self.used: set[int] = set()
         self._waiting = dict(enumerate(slots))
@@ -29,7 +31,13 @@ class Use:
         for position, (module, name) in list(self._waiting.items()):
             if (stand_in := getattr(module, name)).requires_grad and not isinstance(stand_in, DTensor):
                 stand_in.register_post_accumulate_grad_hook(lambda _, at=position: self.used.add(at))
+                stand_in.register_hook(functools.partial(self._run_hooks, position))
                 del self._waiting[position]
+
+    def _run_hooks(self, position: int, gradient: Tensor) -> Tensor:
+        for hook in (*self._earlier_hooks[position].values(), *compat.gradient_hooks(self.shards[position]).values()):
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        return gradient
 
 
 class Unused:

@@ -76,3 +76,16 @@ def test_ranks_that_train_on_the_same_batches_are_told(rt, splits):
             rt.optimizer_step(optimizer)
     assert len(messages) == (rt.is_global_zero and not splits)
     assert all("All ranks train on the same batches" in message for message in messages)
+
+
+@ranks.case(each=[{"strategy": "ddp"}, {"strategy": "fsdp"}], seed=0)
+def test_torchs_initialisers_after_prepare_draw_as_in_one_process(rt):
+    def initialised(model):
+        torch.manual_seed(3)
+        model[0].reset_parameters()
+        nn.init.normal_(model[2].weight)
+        with torch.no_grad():
+            model[0].bias += torch.randn_like(model[0].bias)
+        return whole(model.state_dict())
+
+    assert_same(initialised(rt.prepare(mlp())), initialised(mlp()))

@@ -124,6 +124,35 @@ def test_preload_compiler():
     assert "torch._dynamo" in sys.modules
 
 
+def test_gradient_hooks():
+    handle = (x := torch.ones(1, requires_grad=True)).register_hook(abs)
+    assert list((hooks := builtin.gradient_hooks(x)).values()) == [abs]
+    handle.remove()
+    assert not hooks
+
+
+@ranks.case
+def test_dtensor_handlers(rt):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    tensor = DTensor.from_local(torch.ones(1), DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+    with mock.patch.dict(builtin.dtensor_handlers(), {torch.ops.aten.rand_like.default: lambda *_: torch.zeros(3)}):
+        assert torch.rand_like(tensor).tolist() == [0, 0, 0]
+
+
+def test_edits_of_lists():
+    class Listen(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.add(operation)
+            return operation(*args, **kwargs or {})
+
+    seen, x = set(), torch.ones(1, requires_grad=True)
+    x.backward()
+    with Listen():
+        nn.utils.clip_grad_norm_(x, 1, foreach=True), nn.utils.clip_grad_value_(x, 1, foreach=True)
+    assert len(seen & set(builtin.edits_of_lists())) == 3
+
+
 def test_is_view():
     assert builtin.is_view((x := torch.ones(2))[:1])
     assert not builtin.is_view(x)
