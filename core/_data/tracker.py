@@ -104,14 +104,17 @@ class BatchTracker:
             self._check_order(self._trained)
         return self._weight
 
-    def unweighted(self) -> None:
-        """A gradient came from `loss.backward()`, which knows nothing of an uneven batch."""
-        last = self._passes[-1].last if self._passes else None
-        if self._passes:
-            self._tell_of_rows(self._passes[-1])
-        if last and len(set(last.sizes)) > 1 and "plain" not in self._told:
+    def unweighted(self, unless_trained: bool = False) -> None:
+        """A gradient came from `loss.backward()` or was assigned, and neither knows of an uneven batch."""
+        if not self._passes or (unless_trained and not self._passes[-1].untrained):
+            return
+        self._tell_of_rows(current := self._passes[-1])
+        if current.last and len(set(current.last.sizes)) > 1 and "plain" not in self._told:
             self._told.add("plain")
-            warn("loss.backward() weighs the ranks equally, but this batch is split unevenly. Use rt.backward(loss).")
+            warn(
+                "loss.backward() weighs the ranks equally, as does a gradient that you assign, but this batch is split "
+                "unevenly. Use rt.backward(loss), or drop_last=True."
+            )
 
     def match_outputs(self, lengths: Callable[[], Sequence[int]]) -> Split | None:
         """The batch that per-sample outputs belong to. `lengths` asks every rank how many it has."""

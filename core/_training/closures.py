@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core._contracts.errors import warn
 from core._distributed.communicator import Communicator
 from core._distributed.reductions import reduce_numbers
 from core._training.scaling import SMALLEST_SCALE, LossScale
@@ -34,7 +35,7 @@ class GlobalClosure:
     ) -> None:
         self._closure, self._settle, self._own, self._comm, self._scale = closure, settle, own, comm, scale
         self._may_have_moved = may_have_moved  # the optimizer has had gradients to change the weights with
-        self._weight: float | Tensor = 1.0
+        self._weights: list[float] = []
         self._count: float | Tensor | None = None
 
     def weigh(self, weight: float | Tensor, counted: bool) -> None:
@@ -42,14 +43,19 @@ class GlobalClosure:
         if counted:
             self._count = weight if self._count is None else self._count + weight
         else:
-            self._weight = weight
+            self._weights.append(float(weight))
 
     def __call__(self) -> Any:
         while True:
-            self._weight, self._count = 1.0, None
+            self._weights, self._count = [], None
             loss = self._closure()
             overflowed = self._settle()
-            loss = self._mean(loss, self._weight if self._count is None else self._count)
+            if loss is not None and len(set(self._weights)) > 1:
+                warn(
+                    "This closure runs over batches that are not split alike among the ranks, so the mean of its loss "
+                    "is not one process's. Give each rt.backward a count=, and return the mean over those counts."
+                )
+            loss = self._mean(loss, [1.0, *self._weights][-1] if self._count is None else self._count)
             if overflowed and not self._may_have_moved:
                 raise Overflow(loss)
             self._may_have_moved = True

@@ -79,14 +79,21 @@ class Gradients:
         assigned = [each for each in changed if id(each) not in one.stamps]
         edited = gradients_of(each for each in changed if id(each) in one.stamps)
         # Only the numbers tell `grad.zero_()` from other edits. They are read where the difference matters.
-        matters = may_wait or one.count or one.scale != 1 or (self.counts and self.sets.has_several())
+        matters = (
+            may_wait or one.count or one.scale * one.dropped_scale != 1 or (self.counts and self.sets.has_several())
+        )
         is_edited = bool(edited) and (not matters or bool(self._shards.largest(edited)))
         if not assigned and not is_edited and not gradients_of(set(members) - set(changed)):
             one.empty(zeroed=True)
         else:
             one.stage, one.zeroed, self._has_seen_edits = Stage.LOCAL, False, True
             self._shards.multiply(gradients_of(assigned), one.scale)
-            if is_edited and one.scale != 1:
+            # What replaces scaled gradients before a step is taken to be made from them, as with torch's GradScaler.
+            replaces_scaled = one.dropped_scale != 1
+            one.scale, one.dropped_scale = one.scale * one.dropped_scale, 1.0
+            if assigned and self.reducer:
+                self._tracker.unweighted(unless_trained=True)
+            if replaces_scaled or (is_edited and one.scale != 1):
                 self._tell(
                     "The gradients were changed while they carried the loss scale of 16-mixed, as by torch's own "
                     "clipping or backward. Use rt.clip_grad_norm, which unscales them first, and rt.backward."
@@ -110,8 +117,11 @@ class Gradients:
         if not is_silent:
             self._comm.announce("backward", **({} if count is None else {"count": Ellipsis}))
         weight = self._tracker.weight(not reducer.is_paused, count is not None) if reducer else 1.0
-        self.counts |= count is not None
+        is_first_count = count is not None and not self.counts
+        self.counts |= is_first_count
         sets = self.survey(owners)
+        if is_first_count and self.sets.has_several():
+            self._find_zeros(sets)
         self._scale(sets)
         if count is None:
             self._share(sets)
@@ -129,6 +139,12 @@ class Gradients:
                 self._run(loss, share, kwargs, owners, sets)
         self._mark(sets, is_local=bool(reducer and reducer.is_paused))
         return weight if count is None else count
+
+    def _find_zeros(self, sets: Members) -> None:
+        """Until counts are used, nothing follows which of the zeroed sets a backward reaches."""
+        filled = [bool(self._shards.largest(gradients_of(members))) for members in sets.values()]
+        for one, is_filled in zip(sets, self._comm.on_any_rank(filled) if self._shards.in_use else filled, strict=True):
+            one.zeroed = not is_filled
 
     def _mark(self, sets: Members, is_local: bool) -> None:
         for one, members in sets.items():
@@ -206,7 +222,8 @@ class Gradients:
         sets = self.survey(owners := self._models.by_owner())
         if self.unshared and not self.reducer.is_paused and self._counts_that_matter(sets):
             raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")
-        self._tracker.unweighted()
+        if any(one.stage is Stage.LOCAL for one in sets):
+            self._tracker.unweighted()
         if not self.reducer.is_paused and not self._lazy:
             with self._zeros_aside(sets):
                 self.reducer.reduce_all(owners)
@@ -230,7 +247,7 @@ class Gradients:
         if not one.zeroed:
             bases = one.count.base.values() if one.count else ()
             self._shards.multiply([*gradients_of(members), *bases], scale / one.scale)
-        one.scale = scale
+        one.scale, one.dropped_scale = scale, 1.0
 
     def judge_dropped_step(self) -> None:
         """A script that sees an infinite norm may not step. The scale still has to fall."""

@@ -38,6 +38,7 @@ class GradientSet:
         size: How many it was made with; 0 for the set of those that no optimizer is known to hold.
         optimizers: The numbers of those that have held them.
         scale: The loss scale that the gradients carry.
+        dropped_scale: The scale that they carried when they were zeroed, until the next backward, clipping or step.
         count: What `backward(count=)` has put into them, if anything.
         zeroed: They are known to be zeros or `None`.
         uneven: They were zeroed while they were local, so a rank may have a zero where another has `None`.
@@ -49,6 +50,7 @@ class GradientSet:
     optimizers: frozenset[int] = frozenset()
     stage: Stage = Stage.EMPTY
     scale: float = 1.0
+    dropped_scale: float = 1.0
     count: Count | None = None
     zeroed: bool = False
     uneven: bool = False
@@ -57,6 +59,7 @@ class GradientSet:
 
     def empty(self, zeroed: bool) -> None:
         self.uneven |= self.stage is Stage.LOCAL
+        self.dropped_scale *= self.scale
         self.stage, self.scale, self.count, self.overflow, self.zeroed = Stage.EMPTY, 1.0, None, None, zeroed
 
     def stamp(self, parameters: Iterable[Tensor], shards: Shards) -> None:

@@ -79,6 +79,7 @@ def restore(
         parameters[at].grad = torch.zeros_like(parameters[at]) if parameters[at].grad is None else parameters[at].grad
     for one, members in gradients.sets.cut_out(parameters).items():
         one.empty(zeroed=True)
+        one.dropped_scale = 1.0
         one.stamp(members, shards)
     if not record:
         return

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_ranks_equal, assert_same, mlp, plain_loss, regression, told
+from support import Ranks, adamw, assert_ranks_equal, assert_same, mlp, plain_loss, regression, told, whole
 from torch import nn
 from torch.optim import SGD
 from torch.overrides import TorchFunctionMode
@@ -23,8 +23,8 @@ OVERLAP = {"options": {"ddp": {"bucket_cap_mb": 0.0001}}}
 def batches(rt, steps=3, dtype=torch.float64):
     """For each step, this rank's batch and the global one."""
     for step in range(steps):
-        whole = regression(2 * rt.world_size, step, dtype).tensors
-        yield [each.chunk(rt.world_size)[rt.global_rank] for each in whole], whole
+        all_ = regression(2 * rt.world_size, step, dtype).tensors
+        yield [each.chunk(rt.world_size)[rt.global_rank] for each in all_], all_
 
 
 def assign(model, loss):
@@ -38,10 +38,10 @@ def test_each_optimizers_assigned_gradients_are_averaged(rt):
     ours, theirs = rt.prepare(mlp(0), mlp(1)), (mlp(0), mlp(1))
     optimizers = {model: adamw(model.parameters()) for model in (*ours, *theirs)}
     rt.prepare(*(optimizers[model] for model in ours))
-    for part, whole in batches(rt):
+    for part, all_ in batches(rt):
         for model, reference in zip(ours, theirs, strict=True):
             assign(model, plain_loss(model, *part))
-            assign(reference, plain_loss(reference, *whole))
+            assign(reference, plain_loss(reference, *all_))
             rt.optimizer_step(optimizers[model])
             optimizers[reference].step()
     assert_same([each.state_dict() for each in ours], [each.state_dict() for each in theirs])
@@ -51,9 +51,9 @@ def test_each_optimizers_assigned_gradients_are_averaged(rt):
 def test_assigned_gradients_are_averaged_before_they_are_clipped(rt):
     model, reference = rt.prepare(mlp()), mlp()
     ours, theirs = rt.prepare(SGD(model.parameters(), 0.1)), SGD(reference.parameters(), 0.1)
-    for part, whole in batches(rt):
+    for part, all_ in batches(rt):
         assign(model, plain_loss(model, *part))
-        assign(reference, plain_loss(reference, *whole))
+        assign(reference, plain_loss(reference, *all_))
         assert_same(rt.clip_grad_norm(model, 0.1), nn.utils.clip_grad_norm_(reference.parameters(), 0.1))
         rt.optimizer_step(ours), theirs.step()
     assert_same(model.state_dict(), reference.state_dict())
@@ -64,10 +64,10 @@ def test_optimizers_that_step_in_turn_get_their_own_counts_however_they_zero(rt,
     ours, theirs = rt.prepare(mlp(0), mlp(1)), (mlp(0), mlp(1))
     optimizers = {model: SGD(model.parameters(), 0.1) for model in (*ours, *theirs)}
     rt.prepare(*(optimizers[model] for model in ours))
-    for part, whole in batches(rt):
+    for part, all_ in batches(rt):
         for model, reference in zip(ours, theirs, strict=True):
             rt.backward(plain_loss(model, *part), count=2)
-            plain_loss(reference, *whole).backward()
+            plain_loss(reference, *all_).backward()
             rt.optimizer_step(optimizers[model]), optimizers[reference].step()
             optimizers[model].zero_grad(set_to_none), optimizers[reference].zero_grad()
     assert_same([each.state_dict() for each in ours], [each.state_dict() for each in theirs])
@@ -107,10 +107,10 @@ def test_a_plain_backward_through_reentrant_checkpoints_reduces_once(rt):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(12))).double()
     model.load_state_dict(reference.state_dict())
     model = rt.prepare(model)
-    [((x, y), whole)] = batches(rt, 1)
+    [((x, y), all_)] = batches(rt, 1)
     with exchanges(rt) as sizes:
         loss(model, x.clone().requires_grad_(), y).backward()
-    loss(reference, whole[0].requires_grad_(), whole[1]).backward()
+    loss(reference, all_[0].requires_grad_(), all_[1]).backward()
     assert len(sizes) == 1
     assert_same([each.grad for each in model.parameters()], [each.grad for each in reference.parameters()])
 
@@ -147,9 +147,9 @@ class TwoPasses(torch.optim.Optimizer):
 def test_a_wrapper_that_steps_an_inner_optimizer_matches_one_process(rt):
     model, reference = rt.prepare(mlp()), mlp()
     ours, theirs = rt.prepare(TwoPasses(model.parameters())), TwoPasses(reference.parameters())
-    for part, whole in batches(rt):
+    for part, all_ in batches(rt):
         ours.train(rt.backward, model, part)
-        theirs.train(torch.Tensor.backward, reference, whole)
+        theirs.train(torch.Tensor.backward, reference, all_)
     assert_same(model.state_dict(), reference.state_dict())
 
 
@@ -179,9 +179,9 @@ def test_what_the_script_has_dropped_is_freed(rt):
 @ranks.case(sizes=[1, 2])
 def test_clipping_takes_several_models_and_parameters(rt):
     ours, theirs = rt.prepare(mlp(0), mlp(1)), (mlp(0), mlp(1))
-    [(part, whole)] = batches(rt, 1)
+    [(part, all_)] = batches(rt, 1)
     rt.backward(sum(plain_loss(model, *part) for model in ours))
-    sum(plain_loss(model, *whole) for model in theirs).backward()
+    sum(plain_loss(model, *all_) for model in theirs).backward()
     expected = nn.utils.clip_grad_norm_([each for model in theirs for each in model.parameters()], 0.1)
     assert_same(rt.clip_grad_norm([*ours, ours[0][0].weight], 0.1), expected)
     assert_same(ours[1][0].weight.grad, theirs[1][0].weight.grad)
@@ -252,13 +252,13 @@ def test_a_bad_count_on_the_device_is_reported_later(rt, then):
 def test_gradients_are_reduced_during_the_backward_beside_an_idle_model(rt, idle):
     model, other, reference = rt.prepare(mlp()), rt.prepare(mlp(1)), mlp()
     optimizer = rt.prepare(SGD(model.parameters(), 0))
-    for part, whole in batches(rt):
+    for part, all_ in batches(rt):
         optimizer.zero_grad(), reference.zero_grad()
         with torch.no_grad():
             other(part[0]) if idle == "teacher" else other[0].weight.lerp_(model[0].weight, 0.1)
         with exchanges(rt) as sizes:
             rt.backward(plain_loss(model, *part))
-        plain_loss(reference, *whole).backward()
+        plain_loss(reference, *all_).backward()
         assert_same(model[0].weight.grad, reference[0].weight.grad)
         assert sum(sizes) <= 1  # so it was DDP that averaged them
         rt.optimizer_step(optimizer)
@@ -301,3 +301,77 @@ def test_a_step_leaves_no_tensor_to_the_garbage_collector(rt):
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+
+
+@ranks.case(each=[{"when": when, "strategy": name} for when in ("before", "after") for name in ("ddp", "fsdp")])
+def test_a_hook_that_masks_a_weights_gradient_is_run(rt, when):
+    def masked(model):
+        model[0].weight.register_hook(lambda gradient: gradient * torch.arange(8)[:, None])
+        return model
+
+    model, reference = rt.prepare(masked(mlp())) if when == "before" else masked(rt.prepare(mlp())), masked(mlp())
+    for ours, all_ in batches(rt, 2):
+        rt.backward(plain_loss(model, *ours))
+        plain_loss(reference, *all_).backward()
+    assert_same(whole({0: model[0].weight.grad}), {0: reference[0].weight.grad})
+
+
+@ranks.case(each=[{"how": how, "strategy": name} for how in ("copy", "clip") for name in ("ddp", "fsdp")])
+def test_scaled_gradients_that_are_copied_back_or_clipped_by_torch_draw_a_warning(rt, how):
+    rt.close()
+    with core.Runtime(precision="16-mixed", strategy=rt.strategy.name) as rt, told() as messages:
+        model, reference = mlp(), mlp()
+        model, optimizer = rt.prepare(model, SGD(model.parameters(), 0.1))
+        [(ours, all_)] = batches(rt, 1)
+        rt.backward(plain_loss(model, *ours))
+        copies = [each.grad.clone() for each in model.parameters()]
+        optimizer.zero_grad() if how == "copy" else nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for parameter, gradient in zip(model.parameters(), copies if how == "copy" else (), strict=False):
+            parameter.grad = gradient
+        rt.optimizer_step(optimizer)
+        plain_loss(reference, *all_).backward()
+        SGD(reference.parameters(), 0.1).step()
+        if how == "copy":
+            assert_same(whole(model.state_dict()), reference.state_dict())
+    assert ["carried the loss scale" in each for each in messages] == [True]
+
+
+@ranks.case
+def test_a_gradient_that_is_assigned_for_an_uneven_batch_draws_a_warning(rt):
+    model, loader = rt.prepare(mlp(), DataLoader(regression(3), 2))
+    with told() as messages:
+        for x, y in loader:
+            [model[0].bias.grad] = torch.autograd.grad(plain_loss(model, x, y), model[0].bias)
+            rt.optimizer_step(SGD(model.parameters()))
+    assert ["a gradient that you assign" in each for each in messages] == [True]
+
+
+@ranks.case
+def test_a_closure_over_uneven_batches_needs_counts(rt):
+    def closure(counts):
+        losses = [(plain_loss(model, x, y), len(x), rt.backward(plain_loss(model, x, y), counts(x))) for x, y in loader]
+        return sum(loss * size for loss, size, _ in losses) / sum(size for _, size, _ in losses)
+
+    model, data = mlp(), regression(7)
+    model, optimizer, loader = rt.prepare(model, SGD(model.parameters(), 0), DataLoader(data, 2))
+    with pytest.warns(core.CoreWarning, match="Give each rt.backward a count="):
+        rt.optimizer_step(optimizer, lambda: closure(lambda _: None))
+    assert_same(rt.optimizer_step(optimizer, lambda: closure(len)).loss, plain_loss(model, *data.tensors))
+
+
+@ranks.case(each=[{"strategy": "ddp"}, {"strategy": "fsdp"}])
+def test_zeros_from_before_the_first_count_are_no_gradients(rt):
+    def run(set_to_none):
+        first, second = rt.prepare(mlp(0), mlp(1))
+        optimizers = rt.prepare(*(SGD(each.parameters(), 0.1) for each in (first, second)))
+        [(batch, _)] = batches(rt, 1)
+        for model, optimizer in zip((first, second), optimizers, strict=True):
+            rt.backward(plain_loss(model, *batch))
+            optimizer.zero_grad(set_to_none)
+        for model, optimizer in zip((second, first), reversed(optimizers), strict=True):
+            rt.backward(plain_loss(model, *batch), count=2)
+            rt.optimizer_step(optimizer)
+            optimizer.zero_grad(set_to_none)
+        return whole(first.state_dict())
+
+    assert_same(run(False), run(True))
