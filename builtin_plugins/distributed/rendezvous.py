@@ -40,6 +40,7 @@ class Rendezvous:
         hosts: Each rank's host.
         server: The rank whose process holds the store, or `None` for a launcher.
         interface: The network interface that leads to the other ranks.
+        on_loopback: All ranks have come over loopback, so they share a machine and its network.
     """
 
     store: dist.Store
@@ -49,6 +50,7 @@ class Rendezvous:
     hosts: list[str]
     server: int | None
     interface: str | None
+    on_loopback: bool
 
 
 def listens(environment: core.Environment) -> bool:
@@ -92,7 +94,7 @@ def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
     addresses = [line.getsockname()[0], *(record["reached"] for record in records)]
     interface = interface_of(next((each for each in addresses if not is_loopback(each)), LOOPBACK))
     server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
-    return Rendezvous(store, job, prefix, line, hosts, server, interface)
+    return Rendezvous(store, job, prefix, line, hosts, server, interface, all(map(is_loopback, addresses)))
 
 
 def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:

@@ -44,7 +44,7 @@ def where_is(thread: int) -> tuple[bool, str]:
     theirs = [each for each in frames[max(launcher, default=0) :] if not each.filename.startswith(libraries)]
     theirs = [each for each in theirs if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")]
     inside = bool(frames) and frames[-1].filename.endswith(
-        ("distributed_c10d.py", os.path.join("distributed", "world.py"))
+        ("distributed_c10d.py", *(os.path.join("distributed", name) for name in ("world.py", "lines.py")))
     )
     return inside, "".join(traceback.format_list(theirs[-_FRAMES:])).rstrip()
 

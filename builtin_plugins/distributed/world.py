@@ -17,6 +17,7 @@ from torch import Tensor
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.distributed.lines import MOST_BYTES, MOST_RANKS, Lines
 from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
 from builtin_plugins.distributed.rendezvous import join_ranks
 from builtin_plugins.distributed.watchdog import MARGIN_SECONDS, Watchdog
@@ -38,6 +39,7 @@ class World:
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
         self._groups: list[Any] = []
         self._hosts: Any = None  # a group for the CPU, if the world's own is for devices
+        self._lines: Lines | None = None
         self._interface: str | None = None
         self._gather_all: Callable[[Tensor, Tensor], Any] | None = None
         self.watchdog: Watchdog | None = None
@@ -72,7 +74,15 @@ class World:
             self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
         self._join_hosts()
         if rendezvous:
-            self.watchdog = Watchdog(strategy, rendezvous, _count_calls)
+            if rendezvous.on_loopback and self._size <= MOST_RANKS:
+                self._lines = Lines(rendezvous.store, dist.get_rank(), self._size, self._timeout.total_seconds())
+            self.watchdog = Watchdog(strategy, rendezvous, self._count_calls)
+
+    def _count_calls(self) -> dict[str, int]:
+        try:
+            return compat.count_collectives() | {"lines": self._lines.calls if self._lines else 0}
+        except (RuntimeError, AttributeError):  # a back end that keeps no count never looks idle
+            return {"now": time.monotonic_ns()}
 
     def _join_hosts(self) -> None:
         if self._size > 1 and dist.get_backend() != "gloo":
@@ -96,6 +106,8 @@ class World:
         if self.watchdog:
             self.watchdog.close()
             self.watchdog = None
+        if self._lines:
+            self._lines.close()
         if dist.is_initialized():
             if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
                 dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective
@@ -129,6 +141,8 @@ class World:
         return (received if sent is tensor else self._back(received, tensor.dtype)).view(ranks, -1)
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        if self._lines and len(data) <= MOST_BYTES:
+            return self._lines.all_gather(data)
         rows = bytearray(len(data) * self._size)
         sent, received = (torch.frombuffer(each, dtype=torch.uint8) for each in (bytearray(data), rows))
         if self._gather_all:
@@ -152,10 +166,3 @@ class World:
         received = torch.empty_like(sent := self._out(tensor))
         dist.all_to_all_single(received, sent, group=group.handle if group else None)
         return self._back(received, tensor.dtype)
-
-
-def _count_calls() -> dict[str, int]:
-    try:
-        return compat.count_collectives()
-    except (RuntimeError, AttributeError):  # a back end that keeps no count never looks idle
-        return {"now": time.monotonic_ns()}
