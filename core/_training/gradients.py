@@ -347,4 +347,4 @@ class Gradients:
     def stepped(self, own: Members) -> None:
         for one, members in own.items():
             one.stage, one.count, one.overflow, one.zeroed = Stage.EMPTY, None, None, False
-            one.stamp(members, self._shards)
+            one.stamps = stamps_of(members, self._shards)

@@ -31,6 +31,8 @@ class Record:
     draws: bool = False  # its step draws random numbers
     new: list[Tensor] = field(factory=list)  # parameters that nothing has prepared, until the ranks compare them
     ids: list[int] = field(factory=list)  # of its parameters, when they were last taken in
+    sets: Members = field(factory=dict)
+    splits: int = -1  # how often any set had been split when `sets` was found
     hooks: ExitStack = field(factory=ExitStack)
 
 
@@ -63,10 +65,17 @@ class Optimizers:
         parameters = parameters_of(optimizer)
         if (ids := list(map(id, parameters))) != record.ids:
             self._gradients.take_in(parameters)
-            record.ids, record.steps = ids, 0
+            record.ids, record.steps, record.splits = ids, 0, -1
             if self._gradients.reducer:
                 record.new += self._preparation.accept(each for each in parameters if not each.is_meta)
-        return self._gradients.sets.cut_out(parameters, record.number)
+        if record.splits != (sets := self._gradients.sets).splits:
+            record.sets, record.splits = sets.cut_out(parameters, record.number), sets.splits
+        return record.sets
+
+    def last_seen(self, optimizer: Optimizer) -> Members:
+        """`adopt`, without a look at the parameters. `add_param_group` and a save do look."""
+        record = self._records.get(id(optimizer))
+        return record.sets if record and record.splits == self._gradients.sets.splits else self.adopt(optimizer)
 
     def close(self) -> None:
         for record in list(self._records.values()):

@@ -17,8 +17,11 @@ Stamps = dict[int, tuple[weakref.ref[Tensor], int]]
 
 
 def stamps_of(parameters: Iterable[Tensor], shards: Shards) -> Stamps:
-    version = shards.version_of
-    return {id(each): (weakref.ref(grad), version(grad)) for each in parameters if (grad := each.grad) is not None}
+    stamps, version = {}, shards.version_of
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            stamps[id(parameter)] = weakref.ref(grad), version(grad)
+    return stamps
 
 
 class Stage(Enum):
@@ -88,6 +91,7 @@ class Sets:
     def __init__(self) -> None:
         self.rest = GradientSet()
         self.by_parameter: dict[int, GradientSet] = {}  # by its id
+        self.splits = 0
 
     def grouped(self, parameters: Iterable[Tensor]) -> Members:
         found: Members = {}
@@ -115,6 +119,7 @@ class Sets:
         return found
 
     def _split(self, old: GradientSet, members: list[Tensor], siblings: Iterable[GradientSet]) -> GradientSet:
+        self.splits += 1
         new = attrs.evolve(old, size=len(members), count=old.count and old.count.copy())
         if old.size:
             old.size -= len(members)

@@ -139,7 +139,7 @@ class Training:
         return clip(list(parameters.values()), max_norm)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        own = self.optimizers.adopt(optimizer)
+        own = self.optimizers.adopt(optimizer) if self._manages else self.optimizers.last_seen(optimizer)
         self._stepping = True
         try:
             if self._manages:
