@@ -45,7 +45,7 @@ class Training:
         self._randomness, self._gradients, self._replicas, self._step_hook = randomness, gradients, replicas, step_hook
         self._debug, self._lazy = comm.strategy.config.debug, comm.strategy.accelerator.lazy
         self.optimizers, self._hooks = Optimizers(models, preparation, gradients, self._listen), ExitStack()
-        self._has_stepped = self._expects = False
+        self._has_stepped = False
         self._stepping = False  # inside `step`
         self._bare: int | None = None  # the id of the optimizer whose own `step` the script has called
         self._closure: GlobalClosure | None = None
@@ -60,12 +60,12 @@ class Training:
             self._manages, self._calls.on_zero_grad = True, self._model_zeroed
             for optimizer in self._models.optimizers:
                 self._observe(optimizer)
-            self.expect_unprepared()
+            self._expect_unprepared(True)
 
-    def expect_unprepared(self) -> None:
+    def _expect_unprepared(self, expects: bool) -> None:
         """An optimizer that was never prepared may call `step` itself. torch has one list of such hooks a process."""
-        if not self._expects and not self._comm.strategy.ranks_share_process:
-            self._expects = True
+        self._hooks.close()
+        if expects and not self._comm.strategy.ranks_share_process:
             self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
 
     def _listen(self, optimizer: Optimizer) -> None:
@@ -82,8 +82,10 @@ class Training:
 
     def watch(self) -> None:
         """After anything has been prepared."""
-        if self._preparation.placement.has_replaced:
-            self.expect_unprepared()
+        if not self._manages:
+            held = self._gradients.sets.by_parameter
+            has_loose = any(each.requires_grad and id(each) not in held for each in self._models.parameters())
+            self._expect_unprepared(has_loose or self._preparation.placement.has_replaced)
         if self._gradients.reducer:
             self._gradients.reducer.watch(self._models.by_owner())
 
@@ -237,7 +239,7 @@ class Training:
         self._preparation.catch_up(optimizer)
         # Where rt.backward has scaled nothing, the script may have a GradScaler of its own.
         scale, held = self._gradients.loss_scale, set(map(id, parameters_of(optimizer)))
-        if self._manages and (not scale or scale.used) and not held.isdisjoint(map(id, self._models.parameters())):
+        if (not scale or scale.used) and not held.isdisjoint(map(id, self._models.parameters())):
             self.optimizers.adopt(optimizer)
 
     def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

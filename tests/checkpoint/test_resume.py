@@ -268,3 +268,15 @@ def test_a_failure_on_one_rank_raises_on_all_and_keeps_the_old_checkpoint(rt):
         assert state["value"] == 0
         rt.load(folder, state := {})
         assert state == {"value": 1}
+
+
+@ranks.case(sizes=(1, 2))
+def test_gradients_that_an_unprepared_optimizer_has_used_are_not_stored(rt):
+    model = rt.prepare(mlp())
+    optimizer = adamw(model.parameters())
+    rt.backward(plain_loss(model, *regression(2).tensors))
+    optimizer.step()
+    with shared_folder(rt) as folder:
+        rt.save(folder, state := {"model": model, "optimizer": optimizer})
+        rt.load(folder, state)
+    assert [each.grad for each in model.parameters()] == [None] * 4
