@@ -208,7 +208,7 @@ class Gradients:
             self._tell(
                 "The gradients were changed by hand, or by loss.backward(), before their mean over count= was "
                 "complete, so the change is weighed along with them. Make it before the first counted call, or after "
-                "a last one that is outside no_sync."
+                "a last one that is outside no_sync. If it was zero_grad, pass the optimizer to prepare."
             )
 
     def _tell(self, message: str) -> None:
@@ -312,7 +312,7 @@ class Gradients:
         sets, own = self.survey(), self.sets.grouped(parameters)
         # Gradients that have been reduced need no exchange, so one rank alone may ask for their norm.
         if self.reducer and (self.unshared or any(one.stage in (Stage.EMPTY, Stage.LOCAL) for one in own)):
-            self.reduce(sets, self.agree("clip", sets, own), own)
+            self.reduce(sets, self.agree("clip", sets, own))
         scaled = [one for one in own if one.scale != 1]
         self._unscale(sets)
         for one in scaled:

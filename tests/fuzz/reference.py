@@ -80,6 +80,7 @@ class Reference(Objects):
 
     def zero(self, optimizer, how):
         super().zero(optimizer, how)
+        self.excused |= {BY_HAND} if self.is_counting() and not self.setup.prepared else set()
         for parameter in self.held(optimizer):
             self.means.pop(parameter, None)
         self.filled -= set(self.held(optimizer))

@@ -99,6 +99,8 @@ class Loops(RuleBasedStateMachine):
     @rule(data=st.data(), add=st.booleans())
     def assign(self, data, add, optimizer=None):
         optimizer = self.draw_optimizer(data) if optimizer is None else optimizer
+        if not self.reference.is_finite(optimizer):  # as with GradScaler, an overflow that clipping has seen counts
+            return
         batch = {"seed": next(self.seeds), "size": 12}
         self.do("assign", uses=list(range(self.setup.models)), optimizer=optimizer, add=add, data=batch)
         self.has_added_since_step = True
