@@ -8,6 +8,7 @@ import json
 import logging
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -32,6 +33,7 @@ from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
 
 # How long ranks get to end by themselves before they are killed.
 _AFTER_FAILURE, _AFTER_INTERRUPT = 0.3, 1.5
+_TAKEN = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Agent(compat.agent_base()):  # type: ignore[misc]
@@ -40,7 +42,7 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
     def __init__(self, main: RankMain, rendezvous: OneMachine, strategy: core.Strategy) -> None:
         self._main, self._job, self._machines, self._timeout = main, main.job, rendezvous, strategy.config.timeout
         ranks = strategy.config.device_count or 1
-        self._output = Output(main.folder, ranks * rendezvous.most_nodes > 1, main.job.log_dir)
+        self._output = Output(main.folder, ranks * rendezvous.most_nodes > 1, main.job.log_dir, main.job.is_stopping)
         self._ranks: dict[int, Any] = {}
         self._done_at: float | None = None
         self.failure: core.RankError | None = None
@@ -61,15 +63,18 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         self.failure = self._done_at = None
         self._main.streams.clear()
         self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
-        handler = signal.getsignal(signal.SIGTERM)  # it passes the signal on; torch's would end the ranks
+        handlers = {sign: signal.getsignal(sign) for sign in _TAKEN}  # they pass a signal on; torch's end the ranks
         pids: dict[int, Any] = super().start_ranks(worker_group)
-        signal.signal(signal.SIGTERM, handler)
+        for sign, handler in handlers.items():
+            signal.signal(sign, handler)
         processes = {process.pid: process for process in self.processes()}
         self._ranks = {worker.global_rank: processes[pids[worker.local_rank]] for worker in worker_group.workers}
         return pids
 
     def monitor_ranks(self, worker_group: WorkerGroup) -> RunResult:
         self._output.carry(0.02 if self._machines.nodes == 1 else 0.1)
+        if self._output.has_lost_reader:
+            raise BrokenPipeError
         self.failure = self._find_failure()
         if not self.failure:
             done = self._all_done()
@@ -124,21 +129,24 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         return done == self._machines.nodes or time.monotonic() - self._done_at > self._timeout
 
     def end_ranks(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
-        deadline = time.monotonic() + (_AFTER_INTERRUPT if death_sig == signal.SIGINT else _AFTER_FAILURE)
+        relayed = _signal_behind(sys.exc_info()[1])  # the ranks have had that one
+        sign = relayed or death_sig
+        deadline = time.monotonic() + (_AFTER_INTERRUPT if relayed else _AFTER_FAILURE)
+        self._output.is_in_a_hurry = sign != signal.SIGTERM
         try:
-            if death_sig != signal.SIGTERM and self._machines.nodes > 1 and not self._machines.loss():
-                text = f"The launcher on {socket.gethostname()} was ended by {death_sig.name}."
+            if sign != signal.SIGTERM and self._machines.nodes > 1 and not self._machines.loss():
+                text = f"The launcher on {socket.gethostname()} was ended by {sign.name}."
                 self._machines.board.compare_set(
-                    "verdict", "", pack(core.RankError(text, min(self._ranks, default=0), -death_sig))
+                    "verdict", "", pack(core.RankError(text, min(self._ranks, default=0), -sign))
                 )
-            for process in multiprocessing.active_children():
-                os.kill(process.pid or 0, death_sig)
+            for process in () if relayed else multiprocessing.active_children():
+                os.kill(process.pid or 0, sign)
             while multiprocessing.active_children() and time.monotonic() < deadline:
                 self._output.carry(0.01)
         finally:
             for process in multiprocessing.active_children():
                 process.kill()
-        super().end_ranks(signal.SIGKILL)
+            super().end_ranks(signal.SIGKILL)  # which also ends threads of torch's that would keep this process alive
         self._output.close()
 
     def leave(self) -> None:
@@ -148,10 +156,26 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
             leave_last(rendezvous.board, rendezvous.serves, rendezvous.nodes)
 
 
+def _signal_behind(error: BaseException | None) -> signal.Signals | None:
+    if isinstance(error, SystemExit):
+        return next((sign for sign in (signal.SIGHUP, signal.SIGQUIT) if error.code == 128 + sign), None)
+    return signal.SIGINT if isinstance(error, KeyboardInterrupt) else None
+
+
+def _allow_open_files(ranks: int) -> None:
+    """The launcher holds a rank's pipes, its log and its connections to the store."""
+    needed, (soft, hard) = 12 * ranks + 128, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise core.CoreError(f"{ranks} ranks need {needed} open files, and the limit is {hard}. Raise `ulimit -n`.")
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
 def launch(job: core.Job, strategy: core.Strategy) -> None:
     fork = strategy.accelerator.fork_safe and sys.platform == "linux"
     for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    _allow_open_files(strategy.config.device_count or 1)
     rendezvous = choose_rendezvous(job, strategy)
     if fork:
         compat.preload_compiler()

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import select
+import selectors
 import struct
+import sys
 import termios
 import time
 import tty
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO
 
 from attrs import define, field
@@ -18,7 +21,9 @@ from attrs import define, field
 import core
 
 _LONGEST_LINE = 2**20
-_PROMPT_SECONDS = 0.2
+_PROMPT_SECONDS, _STALL_SECONDS = 0.2, 1.0
+# macOS cannot poll a terminal, and select takes only the first 1024 descriptors.
+_Selector = selectors.SelectSelector if sys.platform == "darwin" else selectors.PollSelector
 
 
 @define(eq=False)
@@ -35,12 +40,16 @@ class _Source:
 
 
 class Output:
-    def __init__(self, folder: str, marked: bool, log_dir: str | None) -> None:
+    def __init__(self, folder: str, marked: bool, log_dir: str | None, is_stopping: Callable[[], bool]) -> None:
+        self._is_stopping = is_stopping
         self._folder, self._marked, self._log_dir = folder, marked, log_dir
         self._sources: dict[int, _Source] = {}
         self._logs = contextlib.ExitStack()
         self._unfinished: _Source | None = None  # whose line the cursor is in
-        self._poller = select.poll()
+        self._selector = _Selector()
+        self._dropped: set[int] = set()  # the launcher's streams that take no more
+        self.has_lost_reader = False
+        self.is_in_a_hurry = False  # so a reader that has stalled is not waited for
         if log_dir:
             try:
                 os.makedirs(log_dir, exist_ok=True)
@@ -62,7 +71,7 @@ class Output:
                 path, descriptors = _terminal(target, len(mark)) if on_terminal else self._pipe(f"{rank}.{target}")
                 paths.setdefault(rank, []).append(path)
                 self._sources[descriptors[0]] = _Source(descriptors, target, mark, position == 0, log)
-                self._poller.register(descriptors[0], select.POLLIN)
+                self._selector.register(descriptors[0], selectors.EVENT_READ)
         return paths
 
     def _pipe(self, name: str) -> tuple[str, tuple[int, ...]]:
@@ -76,8 +85,8 @@ class Output:
         """Pass on what comes within this time. It runs in the launcher's own thread, which may have to fork again."""
         deadline = time.monotonic() + seconds
         while True:
-            for descriptor, _ in self._poller.poll(max(0, deadline - time.monotonic()) * 1000):
-                self._take(self._sources[descriptor], os.read(descriptor, 2**16))
+            for key, _ in self._selector.select(max(0, deadline - time.monotonic())):
+                self._take(self._sources[key.fd], os.read(key.fd, 2**16))
             if time.monotonic() >= deadline:
                 break
         for source in self._sources.values():
@@ -111,22 +120,38 @@ class Output:
         marked = [
             each if each == b"\r" or (continues and not at) else source.mark + each for at, each in enumerate(parts)
         ]
-        _write(source.target, b"".join(marked) + source.mark * data.endswith(b"\r"))
+        self._write(source.target, b"".join(marked) + source.mark * data.endswith(b"\r"))
         self._unfinished = None if data.endswith(b"\n") else source
+
+    def _write(self, target: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and target not in self._dropped:
+            if not select.select([], [target], [], _STALL_SECONDS)[1]:
+                if self.is_in_a_hurry or self._is_stopping():
+                    self._dropped.add(target)
+                continue
+            try:
+                rest = rest[os.write(target, rest[: select.PIPE_BUF]) :]  # more than this might block
+            except BlockingIOError:
+                continue
+            except OSError as error:  # a full disk, or a terminal that has gone, must not end the job
+                self._dropped.add(target) if error.errno in (errno.EPIPE, errno.EIO, errno.EBADF) else None
+                self.has_lost_reader |= error.errno == errno.EPIPE
+                return
 
     def finish_line(self) -> None:
         if self._unfinished:
-            _write(self._unfinished.target, b"\n")
+            self._write(self._unfinished.target, b"\n")
             self._unfinished = None
 
     def close(self) -> None:
         deadline = time.monotonic() + 1  # a process that a rank has left behind may never stop writing
-        while self._poller.poll(0) and time.monotonic() < deadline:
+        while self._selector.select(0) and time.monotonic() < deadline:
             self.carry(0)
         while self._sources:
             _, source = self._sources.popitem()
             self._show(source, len(source.held))
-            self._poller.unregister(source.descriptors[0])
+            self._selector.unregister(source.descriptors[0])
             for descriptor in source.descriptors:
                 os.close(descriptor)
         if self._marked:
@@ -141,11 +166,3 @@ def _terminal(like: int, indent: int) -> tuple[str, tuple[int, ...]]:
     size = os.get_terminal_size(like)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size.lines, max(size.columns - indent, 0), 0, 0))
     return os.ttyname(theirs), (ours, theirs)
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])

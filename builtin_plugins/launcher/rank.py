@@ -43,10 +43,6 @@ class RankMain:
         _end(self.job.run(int(os.environ["RANK"])))
 
     def _begin(self) -> None:
-        for sign in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            if signal.getsignal(sign) != signal.SIG_IGN:
-                signal.signal(sign, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         # Forked ranks would all go on with the launcher's random state.
         torch.default_generator.seed()
         numpy.random.seed()

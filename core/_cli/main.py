@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -93,7 +94,17 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def _open_closed_streams() -> None:
+    """As after `<&-`. The next file that is opened would otherwise become that stream."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+
+
 def main(words: Sequence[str] | None = None) -> int:
+    _open_closed_streams()
     try:
         arguments = _parse(sys.argv[1:] if words is None else words)
         if arguments.version:
@@ -103,7 +114,8 @@ def main(words: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except CoreError as error:
-        print(f"core: {error}", file=sys.stderr)
+        if not (isinstance(error, RankError) and error.exit_code == 128 + signal.SIGPIPE):  # its reader has gone
+            print(f"core: {error}", file=sys.stderr)
         if isinstance(error, RankError):
             return error.exit_code if error.exit_code >= 0 else 128 - error.exit_code
         return 2 if isinstance(error, UsageError) else 1
@@ -111,4 +123,4 @@ def main(words: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # as in `core list-plugins | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        return 128 + signal.SIGPIPE if arguments.command == "run" else 1

@@ -12,12 +12,13 @@ from typing import Any
 import attrs
 from attrs import field, frozen
 
-from core._contracts.errors import UsageError, suggest
+from core._contracts.errors import UsageError, nearest, suggest
 
 PRECISIONS = ("32", "64", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 # How other libraries spell them.
 _ELSEWHERE = {"32-true": "32", "64-true": "64", "no": "32", "bf16": "bf16-mixed", "16": "16-mixed", "fp16": "16-mixed"}
 MEMORY_FORMATS = ("channels_last", "channels_last_3d", "contiguous_format")
+MOST_DEVICES = 1024
 
 
 class _Invalid(UsageError):
@@ -71,13 +72,16 @@ def _devices(value: Any) -> int | tuple[int, ...]:
     cure = "Give a count of 1 or more, such as 2, or a list of different device indices, such as [0,2]."
     if isinstance(value, str) and ("," in value or "[" in value):
         value = value.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").split(",")
+    too_many = f"One machine may have at most {MOST_DEVICES} devices. Give those of this machine, not of the whole job."
     if isinstance(value, list | tuple | range):
+        if value[MOST_DEVICES:]:
+            raise ValueError(too_many)
         indices = tuple(_integer(item, cure) for item in value)
         if not indices or min(indices) < 0 or len(set(indices)) < len(indices):
             raise ValueError(cure)
         return indices
-    if (count := _integer(value, cure)) < 1:
-        raise ValueError(cure)
+    if not 1 <= (count := _integer(value, cure)) <= MOST_DEVICES:
+        raise ValueError(cure if count < 1 else too_many)
     return count
 
 
@@ -150,6 +154,20 @@ def flag(name: str, value: object = None) -> str:
     if isinstance(value, tuple):
         value = ",".join(map(str, value)) + "," * (len(value) == 1)
     return f"--{name.replace('_', '-')}" + ("" if value is None or isinstance(value, bool) else f" {value}")
+
+
+def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
+    """Other programs and plugins have `CORE_` variables too, so only those are named that are close to one of ours."""
+    known, messages = [*FLAG_SETTINGS, "grace", "disable_plugins"], []
+    for name in sorted(environ):
+        if name.upper().startswith("CORE_") and name not in (f"CORE_{each.upper()}" for each in known):
+            if (word := name[5:].lower().replace("-", "_")) in ("nodes", "rendezvous", "max_restarts", "log_dir"):
+                messages.append(f"{name} is not a variable of core, so it is ignored. Give `core run` {flag(word)}.")
+            elif match := nearest(word, known, cutoff=0.7):
+                messages.append(
+                    f"{name} is not a variable of core, so it is ignored. Did you mean CORE_{match.upper()}?"
+                )
+    return messages
 
 
 def parse_settings(given: Mapping[str, Any], written: Callable[[str, Any], str] | None = None) -> dict[str, Any]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable
+from multiprocessing import util
+from multiprocessing.context import BaseContext, ForkProcess, ForkServerProcess, SpawnProcess
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-from attrs import field, frozen
+from attrs import frozen
 from torch.utils.data import DataLoader
 
 from core._utils import compat
-from core._utils.processes import die_with_parent, outlast_stop_signals
+from core._utils.processes import DISMISSAL, die_with_parent, outlast_stop_signals
 from core._utils.seeds import seed_host
 
 
@@ -23,6 +28,39 @@ def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     compat.forget_workers(result)
     if result.num_workers:
         result.worker_init_fn = _Start(loader.worker_init_fn, threading.current_thread() is threading.main_thread())
+        result.multiprocessing_context = _with_our_workers(loader.multiprocessing_context)
+    return result
+
+
+class _Worker(BaseProcess):
+    def terminate(self) -> None:
+        """It outlasts SIGTERM."""
+        if self.pid and self.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, DISMISSAL)
+            self.join(1)
+            self.kill()
+
+    def join(self, timeout: float | None = None) -> None:
+        """At exit, multiprocessing sends SIGTERM past `terminate`, and then waits without a limit."""
+        if timeout is None and util.is_exiting():
+            self.terminate()
+        super().join(timeout)
+
+
+class _ForkedWorker(_Worker, ForkProcess): ...
+
+
+class _SpawnedWorker(_Worker, SpawnProcess): ...
+
+
+class _ServedWorker(_Worker, ForkServerProcess): ...
+
+
+def _with_our_workers(given: BaseContext | None) -> BaseContext:
+    context: Any = copy.copy(given or multiprocessing.get_context())
+    context.Process = {"fork": _ForkedWorker, "spawn": _SpawnedWorker}.get(context.get_start_method(), _ServedWorker)
+    result: BaseContext = context
     return result
 
 
@@ -30,12 +68,11 @@ def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
 class _Start:
     users: Callable[[int], None] | None
     from_main_thread: bool
-    rank_process: int = field(factory=os.getpid)
 
     def __call__(self, worker: int) -> None:
         if self.from_main_thread:  # a worker that is stuck writing to a dead rank would never notice by itself
             die_with_parent()
-        outlast_stop_signals(self.rank_process)
+        outlast_stop_signals()
         if self.users:
             self.users(worker)
 

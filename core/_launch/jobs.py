@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,18 +20,20 @@ from typing import Any
 from attrs import field, frozen
 
 from core._contracts.config import Launch, flag
-from core._contracts.errors import UsageError
+from core._contracts.errors import RankError, UsageError
 from core._contracts.values import Job
 from core._distributed.failures import Report
 from core._launch import signals
+from core._launch.descendants import adopting, end_orphans
 from core._launch.reports import STOP_NOTE, first_cause
 from core._plugins.selection import Selection
-from core._utils.processes import die_with_parent, handling, tie_forked_workers
+from core._utils.processes import die_with_parent, handling, has_lost_reader, tie_forked_workers
 
 # A rank that has only lost its connection waits this long, so that the launcher sees the cause first.
 _YIELD_SECONDS = 3.0
 # The rank of this process or thread, for what runs before there is a Runtime.
 launched_rank: ContextVar[int] = ContextVar("launched_rank")
+_ran_here = threading.Event()  # the launcher's process is the only rank
 
 
 @frozen
@@ -39,15 +44,23 @@ class _Guarded:
     folder: str
     tracebacks: bool
     launcher: int = field(factory=os.getpid)
+    signs: list[signal.Signals] = field(factory=signals.relayed)
 
     def __call__(self, rank: int) -> int:
-        if os.getpid() != self.launcher:
+        if is_child := os.getpid() != self.launcher:
             die_with_parent()
-        signals.reset()
+        else:  # the script's own exit handlers come first, and may end its processes in order
+            _ran_here.set()
+            atexit.register(_end_orphans_of, self.launcher)
+        signals.begin_rank(self.folder if is_child else None, self.signs)
         tie_forked_workers()
         launched_rank.set(rank)
         try:
-            self.task()
+            try:
+                self.task()
+            except BaseException as error:
+                sys.last_value = error  # as Python does, for a Runtime that is closed at exit
+                raise
         except SystemExit as ending:
             if ending.code is None or isinstance(ending.code, int):
                 return (ending.code or 0) % 256
@@ -56,12 +69,27 @@ class _Guarded:
         except KeyboardInterrupt:
             return 130
         except BaseException as error:
+            if isinstance(error, BrokenPipeError) and has_lost_reader():
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                return 128 + signal.SIGPIPE
             report = Report.of(error, rank, self.tracebacks)
             report.write(self.folder)
             if report.is_effect:
                 time.sleep(_YIELD_SECONDS)
             return report.exit_code
         return 0
+
+
+def _end_orphans_of(launcher: int) -> None:
+    if os.getpid() == launcher:
+        end_orphans(patient=True)
+
+
+def _explain(folder: str, alone: bool, rank: int, exit_code: int) -> RankError:
+    """What the failed ranks have started must not hold a device when they start again."""
+    if not _ran_here.is_set():
+        end_orphans(patient=False)
+    return first_cause(folder, alone, rank, exit_code)
 
 
 @contextmanager
@@ -98,9 +126,13 @@ def run_job(
     alone = launch.device_count == 1 and "nodes" not in options and selection.environment.world_size == 1
     job = Job(
         run=_Guarded(task, folder, tracebacks),
-        explain=partial(first_cause, folder, alone),
+        explain=partial(_explain, folder, alone),
         is_stopping=stop.exists,
         **options,
     )
-    with handling(signals.Relay(grace, stop)):
-        strategy.launch(job)
+    with handling(signals.Relay(grace, folder), signals.relayed()), adopting():
+        try:
+            strategy.launch(job)
+        finally:
+            if not _ran_here.is_set():
+                end_orphans(patient=sys.exc_info()[0] is None)

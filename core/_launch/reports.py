@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import signal
+import socket
 from pathlib import Path
 
 from core._contracts.errors import RankError
@@ -13,9 +15,11 @@ STOP_NOTE = "stop"
 
 def first_cause(folder: str, alone: bool, rank: int, exit_code: int) -> RankError:
     """`rank` is the one that the launcher saw fail first, which may be a mere effect of another."""
-    if (note := Path(folder, STOP_NOTE)).exists() and note.stat().st_size:
-        sign, _, text = note.read_text().partition(" ")
-        return RankError(text, rank, -int(sign))
+    note = Path(folder, STOP_NOTE)
+    sign, _, text = (note.read_text() if note.exists() else "").partition(" ")
+    if text or (sign and exit_code == -int(sign)):
+        ended = f"The job on {socket.gethostname()} got {signal.Signals(int(sign)).name}, which has ended its ranks."
+        return RankError(text or f"{ended} To save first, call rt.should_stop() at each step.", rank, -int(sign))
     paths = list(Path(folder).glob("report-*.json"))
     reports = [Report(**json.loads(path.read_text())) for path in paths]
     for path in paths:

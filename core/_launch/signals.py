@@ -1,4 +1,4 @@
-"""The launcher's side of pre-emption: pass a signal on to the ranks, and end them when their time is up."""
+"""Pass each signal on to the ranks once, and end them when their time is up."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ import math
 import os
 import signal
 import socket
-import sys
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from core._contracts.errors import UsageError
+from core._launch.descendants import ranks_of_launcher
+from core._launch.reports import STOP_NOTE
 from core._utils.processes import STOP_SIGNALS
 
 GRACE = 120.0
+# A terminal or a scheduler signals every process. These are the seconds that it may take from one to the next, and
+# those within which the same signal again is a copy, as when the caller of `core.launch` passes its own on.
+_SPREAD, _COPY = 0.1, 1.0
 
 
 def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
@@ -31,27 +36,55 @@ def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
     return seconds
 
 
-def reset() -> None:
-    for sign in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-        signal.signal(sign, signal.SIG_DFL)
+def relayed() -> list[signal.Signals]:
+    """Not those that `nohup` has told us to ignore."""
+    heeded = [sign for sign in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(sign) != signal.SIG_IGN]
+    return [*STOP_SIGNALS, signal.SIGINT, *heeded]
+
+
+def begin_rank(folder: str | None, signs: list[signal.Signals]) -> None:
+    """Put Python's own handlers back. With the job's folder, note there each signal that the rank handles."""
+    if threading.current_thread() is threading.main_thread():
+        for sign in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(sign, signal.SIG_DFL if sign in signs else signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if folder:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
+            signal.set_wakeup_fd(os.open(Path(folder, f"signals-{os.getpid()}"), flags, 0o600))
 
 
 class Relay:
-    """A signal handler. The file `note` appears with the signal, and gets it and the cause when the time is up."""
+    """The launcher's handler. A stop signal leaves a note in the folder, which gets a cause when the time is up."""
 
-    def __init__(self, grace: float, note: Path) -> None:
-        self._grace, self._note = grace, note
-        self._told = False
+    def __init__(self, grace: float, folder: str) -> None:
+        self._grace, self._folder, self._note = grace, folder, Path(folder, STOP_NOTE)
+        self._latest: dict[int, float] = {}
 
     def __call__(self, sign: int, frame: Any) -> None:
-        if not _send(sign) and not self._told:  # no rank is running
+        if time.monotonic() - self._latest.get(sign, -math.inf) < _COPY:
+            return
+        self._latest[sign], ranks = time.monotonic(), ranks_of_launcher()
+        is_first_stop = sign in STOP_SIGNALS and not self._note.exists()
+        if is_first_stop:
+            self._note.write_text(f"{sign} ")
+        time.sleep(_SPREAD)
+        _send(sign, [rank for rank in ranks if not self._has_had(rank, sign)])
+        if sign == signal.SIGINT:
+            raise KeyboardInterrupt
+        if sign not in STOP_SIGNALS or (is_first_stop and not ranks):
             raise SystemExit(128 + sign)
-        if not self._told:
-            self._told = True
-            self._note.touch()
+        if is_first_stop:
             timer = threading.Timer(self._grace, self._expire, [sign])
             timer.daemon = True
             timer.start()
+
+    def _has_had(self, rank: Any, sign: int) -> bool:
+        path = Path(self._folder, f"signals-{rank.pid}")
+        if not path.exists():
+            return False
+        had = sign in path.read_bytes() and time.time() - path.stat().st_mtime < _COPY
+        os.truncate(path, 0)
+        return had
 
     def _expire(self, sign: int) -> None:
         text = (
@@ -59,13 +92,10 @@ class Relay:
             f"{signal.Signals(sign).name}, and were killed. Call rt.should_stop() more often, or raise --grace."
         )
         self._note.write_text(f"{sign} {text}")
-        _send(signal.SIGKILL)
+        _send(signal.SIGKILL, ranks_of_launcher())
 
 
-def _send(sign: int) -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    children = multiprocessing.active_children() if multiprocessing else []
-    for child in children:
+def _send(sign: int, ranks: list[Any]) -> None:
+    for rank in ranks:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(child.pid, sign)
-    return bool(children)
+            os.kill(rank.pid, sign)
