@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -62,6 +63,25 @@ def count_collectives() -> dict[str, int]:
     """How many collectives this rank has begun in each of its process groups, whoever made them."""
     groups: list[tuple[Any, str]] = list(dist.distributed_c10d._world.pg_names.items())
     return {name: group._get_sequence_number_for_group() for group, name in groups}
+
+
+def abort_groups() -> None:
+    """End all process groups without waiting for anybody. NCCL needs them aborted together."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+def timeout_of_world(device: torch.device) -> float | None:
+    """The seconds after which the default group gives up, if its back end says."""
+    world: Any = dist.group.WORLD
+    for kind in (device, torch.device("cpu")):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return float(world._get_backend(kind).options._timeout.total_seconds())
+    return None
 
 
 def stop_heartbeats(handler: Any) -> None:

@@ -27,6 +27,9 @@ import core
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+# With these variables a process has the simulated device, and a back end for it that behaves as NCCL does.
+_DOUBLES = [str(ROOT / "tests/doubles/nccl"), str(ROOT / "examples/sim_plugin"), os.environ.get("PYTHONPATH")]
+LIKE_NCCL = {"PYTHONPATH": os.pathsep.join(filter(None, _DOUBLES))}
 DIGITS = ROOT / "examples" / "digits.py"
 
 

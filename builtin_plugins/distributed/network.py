@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import select
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,6 +20,7 @@ import core
 
 LOOPBACK = "127.0.0.1"
 _NOTICE_SECONDS, _ANSWER_SECONDS = 10, 60
+_OWNER = "core/owner"
 
 
 def is_loopback(address: str) -> bool:
@@ -68,22 +70,64 @@ def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
     )
 
 
-def reach(host: str, port: int, deadline: float, who: str, cure: str) -> socket.socket:
-    """A connection, once something listens. torch would retry too, but with long pauses and pages of C++ frames."""
-    notice = time.monotonic() + _NOTICE_SECONDS
-    while True:
+def serve_job(host: str, ports: Sequence[int], job: str, timeout: float) -> dist.TCPStore:
+    """A store on the first of the ports that is free, which says whose it is."""
+    for port in ports:
         try:
-            return socket.create_connection((host, port), timeout=5)
-        except (OSError, UnicodeError) as error:
-            if time.monotonic() > deadline:
-                raise core.CoreError(f"{who} could not reach {shown(host, port)} in time ({error}). {cure}") from None
-            if time.monotonic() > notice:
-                notice = deadline + 1
-                print(f"core: {who} is still waiting for {shown(host, port)} ({error}). {cure}", file=sys.stderr)
-            time.sleep(0.05)
+            store = serve_store(host, port, timeout)
+        except OSError:
+            if port == ports[-1]:
+                raise
+        else:
+            store.set(_OWNER, job)
+            return store
+    raise AssertionError("There is at least one port.")
 
 
-def join_store(line: socket.socket, timeout: float) -> dist.TCPStore:
+def reach_job(
+    host: str, ports: Sequence[int], job: str, timeout: float, deadline: float, who: str, cure: str
+) -> tuple[dist.TCPStore, socket.socket]:
+    """The job's store, and an idle connection to it. Of several ports, some may be other jobs' or programs'.
+
+    torch would retry too, but with long pauses and pages of C++ frames.
+    """
+    notice, patience, problem = time.monotonic() + _NOTICE_SECONDS, 2.0, ""
+    while True:
+        pause = 0.05
+        for port in ports:
+            try:
+                line = socket.create_connection((host, port), timeout=5 if port == ports[0] else 0.25)
+            except (OSError, UnicodeError) as error:
+                problem = str(error) if port == ports[0] else problem
+                continue
+            if len(ports) == 1:
+                return join_store(line, timeout, min(max(timeout, 2), _ANSWER_SECONDS)), line
+            try:
+                if (store := join_store(line, timeout, patience)).check([_OWNER]) and store.get(_OWNER).decode() == job:
+                    return store, line
+            except (core.CoreError, RuntimeError, OSError):
+                patience = min(2 * patience, _ANSWER_SECONDS)
+            line.close()
+            problem, pause = "something else listens there", 0.5
+        place = shown(host, ports[0])
+        if time.monotonic() > deadline:
+            raise core.CoreError(f"{who} could not reach {place} in time ({problem}). {cure}")
+        if time.monotonic() > notice:
+            notice = deadline + 1
+            print(f"core: {who} is still waiting for {place} ({problem}). {cure}", file=sys.stderr)
+        time.sleep(pause)
+
+
+def is_closed(line: socket.socket | None) -> bool:
+    """Asking a store that has gone prints a page of C++ frames, so this is asked first."""
+    if line is None:
+        return False
+    poller = select.poll()
+    poller.register(line, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def join_store(line: socket.socket, timeout: float, patience: float) -> dist.TCPStore:
     """The store at the other end. torch would wait for ever, and past Ctrl-C, for another program to answer."""
     host, port, *_ = line.getpeername()
     joined: Future[dist.TCPStore] = Future()
@@ -95,7 +139,7 @@ def join_store(line: socket.socket, timeout: float) -> dist.TCPStore:
             joined.set_exception(error)
 
     threading.Thread(target=join, daemon=True).start()
-    if not wait([joined], min(max(timeout, 2), _ANSWER_SECONDS)).done:
+    if not wait([joined], patience).done:
         raise core.CoreError(f"Another program seems to listen on {shown(host, port)}. Give the job a free port.")
     return joined.result()
 
@@ -112,13 +156,16 @@ def interface_of(address: str) -> str | None:
 
 
 @contextmanager
-def gloo_on(interface: str | None) -> Iterator[None]:
-    """gloo listens wherever the host's name points, which may be loopback or the open network, unless it is told."""
-    if not interface or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
+def listening_on(interface: str | None) -> Iterator[None]:
+    """gloo listens wherever the host's name points, which may be loopback or the open network, unless it is told.
+
+    NCCL chooses well among networks, but never loopback. It reads its variable once, at its first collective.
+    """
+    names = ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * (interface == interface_of(LOOPBACK))]
+    ours = {name: interface for name in names if interface and name not in os.environ}
+    os.environ.update(ours)
     try:
         yield
     finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
+        for name in ours:
+            del os.environ[name]

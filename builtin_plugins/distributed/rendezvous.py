@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -11,15 +12,8 @@ import torch.distributed as dist
 from attrs import frozen
 
 import core
-from builtin_plugins.distributed.network import (
-    LOOPBACK,
-    interface_of,
-    is_loopback,
-    join_store,
-    reach,
-    serve_store,
-    shown,
-)
+from builtin_plugins import compat
+from builtin_plugins.distributed.network import LOOPBACK, is_loopback, reach_job, serve_job, shown
 from builtin_plugins.distributed.stacks import name_ranks
 
 # Set by our launcher, and new for each start of the ranks.
@@ -36,21 +30,52 @@ class Rendezvous:
         store: Under a prefix that no other runtime of this job uses.
         job: The prefix of this start of the ranks.
         prefix: The prefix of `store`.
-        line: An idle connection to the store, which closes when that goes.
+        line: An idle connection to the store, which closes when that goes. A store in a file has none.
         hosts: Each rank's host.
-        server: The rank whose process holds the store, or `None` for a launcher.
-        interface: The network interface that leads to the other ranks.
-        on_loopback: All ranks have come over loopback, so they share a machine and its network.
+        server: The rank whose process holds the store, or `None` for a launcher or where that is not known.
+        address: This machine's, by which the other ranks reach it.
+        root: The store without a prefix.
+        is_launchers: Our launcher holds the store, and prints the report that it finds there.
     """
 
     store: dist.Store
     job: str
     prefix: str
-    line: socket.socket
+    line: socket.socket | None
     hosts: list[str]
     server: int | None
-    interface: str | None
-    on_loopback: bool
+    address: str
+    root: dist.Store
+    is_launchers: bool
+
+
+def ports_of(environment: core.Environment) -> list[int]:
+    """A port that follows from the job's id may be taken, so it has spares."""
+    return [environment.main_port or 0, *getattr(environment, "spare_ports", ())]
+
+
+def _job_prefix(environment: core.Environment) -> str:
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return f"core/{os.environ.get(ROUND) or f'{environment.job_id}/{restarts}'}"
+
+
+def _runtime_prefix(root: dist.Store, job: str, rank: int) -> str:
+    return f"{job}/{root.add(f'{job}/runtimes/{rank}', 1)}"
+
+
+def adopt_ranks(environment: core.Environment, hosts: list[str]) -> Rendezvous | None:
+    """In the store of a process group that the script has made, unless that is out of reach."""
+    root, line = compat.default_store(), None
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    is_launchers = ROUND in os.environ and str(getattr(root, "port", "")) == os.environ.get("MASTER_PORT")
+    if isinstance(root, dist.TCPStore):
+        with contextlib.suppress(OSError):
+            line = socket.create_connection((root.host, root.port), timeout=5)
+    if not line and not isinstance(root, dist.FileStore):
+        return None
+    prefix = _runtime_prefix(root, job := _job_prefix(environment), environment.global_rank)
+    return Rendezvous(dist.PrefixStore(prefix, root), job, prefix, line, hosts, None, LOOPBACK, root, is_launchers)
 
 
 def listens(environment: core.Environment) -> bool:
@@ -62,11 +87,11 @@ def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
     environment, deadline = strategy.environment, time.monotonic() + strategy.config.timeout
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     serves = not launcher_serves and listens(environment)
-    job = f"core/{os.environ.get(ROUND) or environment.job_id + '/' + os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+    job = _job_prefix(environment)
     while True:
         try:
             root, line = _connect(strategy, serves, deadline)
-            prefix = f"{job}/{root.add(f'{job}/runtimes/{environment.global_rank}', 1)}"
+            prefix = _runtime_prefix(root, job, environment.global_rank)
             record = {"host": socket.gethostname(), "accelerator": strategy.accelerator.name, "backend": backend}
             record |= {"reached": line.getpeername()[0], "serves": "yes" * serves}
             records = _sign_in(store := dist.PrefixStore(prefix, root), strategy, record, deadline)
@@ -92,9 +117,9 @@ def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
     environment.locate(hosts := [record["host"] for record in records])
     # The main host may know its own name as loopback. The others have found its real address.
     addresses = [line.getsockname()[0], *(record["reached"] for record in records)]
-    interface = interface_of(next((each for each in addresses if not is_loopback(each)), LOOPBACK))
+    address = next((each for each in addresses if not is_loopback(each)), LOOPBACK)
     server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
-    return Rendezvous(store, job, prefix, line, hosts, server, interface, all(map(is_loopback, addresses)))
+    return Rendezvous(store, job, prefix, line, hosts, server, address, root, ROUND in os.environ)
 
 
 def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:
@@ -105,21 +130,23 @@ def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[di
             f"The environment {environment.name!r} does not say where the ranks meet: it has main_address={host!r} "
             f"and main_port={port!r}. The built-in ones take these from MASTER_ADDR and MASTER_PORT."
         )
-    store = None
+    store, ports = None, ports_of(environment)
     if serves:
+        held = [each for each in ports if each in _served]
         try:
-            store = serve_store(host, port, timeout)
-            _served.add(port)
+            store = serve_job(host, held or ports, environment.job_id, timeout)
+            _served.add(store.port)
         except OSError as error:
-            if port not in _served:
+            if not held:
                 raise core.CoreError(
                     f"{who} cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
                     "Set MASTER_PORT to a free port on every rank."
                 ) from error
+        ports = [store.port] if store else held
         host = host if is_loopback(host) else LOOPBACK  # it may not know the name that the others have for it
     cure = "Check that the main rank has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
-    line = reach(host, port, deadline, who, cure)
-    return store or join_store(line, timeout), line
+    joined, line = reach_job(host, ports, environment.job_id, timeout, deadline, who, cure)
+    return store or joined, line
 
 
 class _Missing(Exception):

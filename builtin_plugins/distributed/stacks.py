@@ -14,6 +14,7 @@ from attrs import frozen
 import core
 
 _FRAMES = 8
+_SILENT = "  It does not answer: it is stopped or lost, or is in a call that holds the GIL."
 
 
 @frozen
@@ -60,12 +61,18 @@ def _with_hosts(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     return f"{name_ranks(ranks)} on {', '.join(names[:4])}{', ...' * (len(names) > 4)}"
 
 
-def describe_hang(answers: Sequence[Answer | None], hosts: Sequence[str], timeout: float) -> tuple[str, int] | None:
-    """The report and the first rank to blame, if a rank has waited for longer than `timeout`. `None` is silence."""
+def describe_hang(
+    answers: Sequence[Answer | None], hosts: Sequence[str], timeout: float, last_calls: Sequence[Mapping[str, int]] = ()
+) -> tuple[str, int] | None:
+    """The report and the first rank to blame, if a rank has waited for longer than `timeout`.
+
+    An answer of `None` is silence. `last_calls` are the counts that such ranks have left behind.
+    """
     heard = {rank: answer for rank, answer in enumerate(answers) if answer}
     counts: dict[str, set[int]] = {}
-    for group, count in (each for answer in heard.values() for each in answer.calls.items()):
-        counts.setdefault(group, set()).add(count)
+    for calls in (*(answer.calls for answer in heard.values()), *last_calls):
+        for group, count in calls.items():
+            counts.setdefault(group, set()).add(count)
 
     def differs(answer: Answer, extreme: Callable[[set[int]], int]) -> bool:
         return any(count != extreme(counts[group]) for group, count in answer.calls.items())
@@ -77,7 +84,7 @@ def describe_hang(answers: Sequence[Answer | None], hosts: Sequence[str], timeou
     missing = [rank for rank in others if rank not in heard or differs(heard[rank], max)] or others
     alike: dict[tuple[bool, str], list[int]] = {}
     for rank in (*sorted(waiting), *missing):
-        place = "  It does not answer: it is stopped or lost, or is in a call that holds the GIL."
+        place = _SILENT
         if rank in heard:
             place = "  It has closed its Runtime." if heard[rank].ended else heard[rank].stack
         alike.setdefault((rank not in waiting, place), []).append(rank)
@@ -94,8 +101,21 @@ def describe_hang(answers: Sequence[Answer | None], hosts: Sequence[str], timeou
 def describe_loss(answers: Sequence[Answer | None], hosts: Sequence[str]) -> tuple[str, int] | None:
     """Why a connection was lost, when no rank has reported a failure."""
     if silent := [rank for rank, answer in enumerate(answers) if not answer]:
-        return f"Lost {_with_hosts(silent, hosts)} without a word: killed, stopped, or its machine is gone.", silent[0]
+        return is_lost(silent, hosts), silent[0]
     if ended := [rank for rank, answer in enumerate(answers) if answer and answer.ended]:
-        text = f"The Runtime of {_with_hosts(ended, hosts)} has closed, and other ranks still make collective calls."
-        return f"{text} Every rank has to make the same.", ended[0]
+        return has_closed(ended, hosts), ended[0]
     return None
+
+
+def is_lost(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    return f"Lost {_with_hosts(ranks, hosts)} without a word: killed, stopped, or its machine is gone."
+
+
+def has_closed(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    text = f"The Runtime of {_with_hosts(ranks, hosts)} has closed, and other ranks still make collective calls."
+    return f"{text} Every rank has to make the same."
+
+
+def holds_the_store(rank: int, hosts: Sequence[str], timeout: float) -> str:
+    lines = [f"The job hangs: rank {rank}, through which the ranks keep in touch, has been silent for {timeout:g} s."]
+    return "\n".join([*lines, f"Missing: {_with_hosts([rank], hosts)}", _SILENT])

@@ -6,6 +6,7 @@ import contextlib
 from typing import TYPE_CHECKING
 
 import core
+from builtin_plugins.cores import limit_threads
 from builtin_plugins.launcher import LAUNCH_OPTIONS
 
 if TYPE_CHECKING:
@@ -51,12 +52,14 @@ class ProcessGroupStrategy(core.Strategy):
 
             self._world = World(self, bind)
             undo.pop_all()
+        self._free_threads = limit_threads(self.environment)  # each rank of a GPU would take all cores
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
-        return self._world.watchdog.share_failure(failure, is_effect) if self._world.watchdog else None
+        return self._world.share_failure(failure, is_effect)
 
     def teardown(self) -> None:
         self._world.leave()
+        self._free_threads()
         super().teardown()
 
     def new_group(self, ranks: tuple[int, ...]) -> object:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch import Tensor
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed.lines import MOST_BYTES, MOST_RANKS, Lines
-from builtin_plugins.distributed.network import LOOPBACK, gloo_on, interface_of
-from builtin_plugins.distributed.rendezvous import join_ranks
+from builtin_plugins.distributed.network import LOOPBACK, interface_of, listening_on
+from builtin_plugins.distributed.rendezvous import adopt_ranks, join_ranks
 from builtin_plugins.distributed.watchdog import MARGIN_SECONDS, Watchdog
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
@@ -38,6 +38,7 @@ class World:
         self._size, self._staged = environment.world_size, accelerator.collectives_on_cpu
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
         self._groups: list[Any] = []
+        self._has_failed = False
         self._hosts: Any = None  # a group for the CPU, if the world's own is for devices
         self._lines: Lines | None = None
         self._interface: str | None = None
@@ -51,7 +52,6 @@ class World:
         self._device = strategy.device
         if self._adopted:
             self._adopt(strategy)
-            self._join_hosts()
             return
         if not dist.is_available() or not all(
             dist.is_backend_available(each.split(":")[-1]) for each in backend.split(",")
@@ -60,23 +60,24 @@ class World:
                 f"Accelerator {accelerator.name!r} needs the torch.distributed back end {backend!r}, which this torch "
                 f"({torch.__version__}) lacks. Install a build that has it, or the vendor's package that adds it."
             )
-        self._interface = rendezvous.interface if rendezvous else interface_of(LOOPBACK)
-        if self._interface and self._interface == interface_of(LOOPBACK):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", self._interface)  # read at the first collective
+        self._interface = interface_of(rendezvous.address if rendezvous else LOOPBACK)
         store = rendezvous.store if rendezvous else dist.HashStore()
         excepthook = sys.excepthook  # torch puts in a hook of its own, one more for each group
-        with gloo_on(self._interface):
+        with listening_on(self._interface):
             dist.init_process_group(
                 backend, store=store, rank=environment.global_rank, world_size=self._size, timeout=self._timeout
             )
-        sys.excepthook = excepthook
-        if self._is_gloo:  # past torch's checks of the arguments, which take a tenth as long as a small gather
-            self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
-        self._join_hosts()
-        if rendezvous:
-            if rendezvous.on_loopback and self._size <= MOST_RANKS:
-                self._lines = Lines(rendezvous.store, dist.get_rank(), self._size, self._timeout.total_seconds())
-            self.watchdog = Watchdog(strategy, rendezvous, self._count_calls)
+            sys.excepthook = excepthook
+            if self._is_gloo:  # past torch's checks of the arguments, which take a tenth as long as a small gather
+                self._gather_all = getattr(dist.group.WORLD, "all_gather_single", None)
+            self._join_hosts()
+            if rendezvous:
+                if rendezvous.address == LOOPBACK and self._size <= MOST_RANKS:
+                    self._lines = Lines(rendezvous.store, dist.get_rank(), self._size, self._timeout.total_seconds())
+                timeout = strategy.config.timeout
+                self.watchdog = Watchdog(environment, rendezvous, timeout, self._count_calls, not self._is_gloo)
+            if not self._is_gloo:  # it makes its connections now
+                self.all_reduce(torch.zeros(1).to(self._device), "sum", None).item()
 
     def _count_calls(self) -> dict[str, int]:
         try:
@@ -97,26 +98,40 @@ class World:
                 "Make the group from the launcher's values, or leave making it to the Runtime."
             )
         self._staged |= self._device.type != "cpu" and dist.get_backend() == "gloo"
+        self._join_hosts()
         name = torch.tensor(list(socket.gethostname().encode().ljust(256, b"\0")), dtype=torch.uint8)
         rows = self.all_gather(name.to(self._device), None).tolist()
-        environment.locate([bytes(row).rstrip(b"\0").decode() for row in rows])
+        environment.locate(hosts := [bytes(row).rstrip(b"\0").decode() for row in rows])
+        if self._size > 1 and (rendezvous := adopt_ranks(environment, hosts)):
+            # The report has to come before the group gives up. A longer timeout of the group's beats our default.
+            timeout, own = strategy.config.timeout, compat.timeout_of_world(self._device)
+            if own is not None:
+                own -= min(MARGIN_SECONDS, own / 4)
+                timeout = own if timeout == core.Config().timeout else min(timeout, own)
+            self.watchdog = Watchdog(environment, rendezvous, timeout, self._count_calls, returns_at_once=False)
+
+    def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
+        """A group that we have adopted outlives the runtime, so its errors are its owner's."""
+        self._has_failed = True
+        return self.watchdog.share_failure(failure, is_effect) if self.watchdog and not self._adopted else None
 
     def leave(self) -> None:
         self._gather_all = self._hosts = None
-        if self.watchdog:
-            self.watchdog.close()
-            self.watchdog = None
-        if self._lines:
-            self._lines.close()
-        if dist.is_initialized():
-            if sys.exc_info()[0] and not self._adopted and dist.get_backend() == "nccl" and dist.group.WORLD:
-                dist.group.WORLD.abort()  # an orderly end would wait for ranks that are stuck in a collective
-            for group in self._groups if self._adopted else [None]:
-                dist.destroy_process_group(group)
+        watchdog, self.watchdog = self.watchdog, None
+        # The ranks may go on with an adopted group, so what this one has begun so far would mislead.
+        with watchdog.leaving({} if self._adopted else self._count_calls()) if watchdog else nullcontext():
+            if self._lines:
+                self._lines.close()
+            is_failing = self._has_failed or sys.exc_info()[0]
+            if dist.is_initialized() and is_failing and not self._adopted and not self._is_gloo:
+                compat.abort_groups()  # an orderly end would wait for ranks that are stuck in a collective
+            elif dist.is_initialized():
+                for group in self._groups if self._adopted else [None]:
+                    dist.destroy_process_group(group)
         self._groups.clear()
 
     def new_group(self, ranks: tuple[int, ...], backend: str | None = None) -> object:
-        with gloo_on(self._interface):
+        with listening_on(self._interface):
             group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
         if dist.get_rank() in ranks:
             self._groups.append(group)

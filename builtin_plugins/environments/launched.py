@@ -14,6 +14,7 @@ from builtin_plugins.environments.variables import Variables
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 # Below the ports that Linux hands out by itself.
 _FIRST_PORT, _PORTS = 20000, 12007
+_TRIES, _STRIDE = 4, 3001
 
 
 class Launched(core.Environment):
@@ -52,7 +53,9 @@ class Scheduled(Launched):
         """On loopback, or on the first of `hosts`, and on a port that follows from the job. The user's values win."""
         self.job_id = job
         number = zlib.crc32(job.encode()) if number is None else number
-        self.main_port = variables.port() or _FIRST_PORT + number % _PORTS
+        first, *spares = (_FIRST_PORT + (number + _STRIDE * at) % _PORTS for at in range(_TRIES))
+        self.main_port = variables.port() or first
+        self.spare_ports = spares if job and not variables.port() else []
         one_machine = (
             len(hosts) == 1 if "local_world_size" in self.unknown else self.local_world_size == self.world_size
         )

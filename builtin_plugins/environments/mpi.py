@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 import core
 from builtin_plugins.environments.hostlist import expand_hosts
@@ -46,12 +47,16 @@ def _job(variables: Variables, one_machine: bool) -> str:
     """What is equal on all ranks, and differs from run to run."""
     if name := variables.first("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "I_MPI_HYDRA_UUID"):
         return variables.text(name) or ""
-    if one_machine and hasattr(socket, "SO_PEERCRED"):  # MPICH has no id, but one process holds all ranks' PMI_FD
+    if hasattr(socket, "SO_PEERCRED"):  # MPICH has no id, but one proxy holds the PMI_FD of a machine's ranks
         with (
             contextlib.suppress(OSError, ValueError),
             socket.fromfd(int(variables.text("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as line,
         ):
-            return str(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED))
+            proxy = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+            if one_machine:
+                return str(proxy)
+            words = Path(f"/proc/{proxy}/cmdline").read_text().split("\0")
+            return words[words.index("--control-port") + 1]  # where its mpirun listens
     return variables.text(variables.first("SLURM_JOB_ID", "LSB_JOBID") or "") or ""
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import subprocess
 from collections.abc import Mapping
 
 import core
@@ -34,6 +36,11 @@ class Slurm(Scheduled):
         job, step = variables.number("SLURM_JOB_ID"), variables.number(_STEP)
         # Jobs and steps that run at one time have near numbers, and so get different ports.
         self.meet_at(variables, hosts, this_host(variables), f"{job}.{step}", job * 101 + step)
+
+    def cancel(self) -> None:
+        """End this step. srun would wait for ever for a task that is stopped."""
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(["scancel", "--quiet", "--signal=KILL", self.job_id], timeout=10, check=False)
 
 
 def _is_shell(variables: Variables) -> bool:

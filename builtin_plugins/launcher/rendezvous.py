@@ -22,15 +22,15 @@ import core
 from builtin_plugins import compat
 from builtin_plugins.distributed.network import (
     LOOPBACK,
+    is_closed,
     is_loopback,
     is_this_machine,
-    join_store,
-    reach,
+    reach_job,
+    serve_job,
     serve_store,
     shown,
 )
-from builtin_plugins.distributed.rendezvous import ROUND, listens
-from builtin_plugins.distributed.watchdog import is_closed
+from builtin_plugins.distributed.rendezvous import ROUND, listens, ports_of
 
 _NO_SECOND_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 # With MIN:MAX nodes, how long the least number waits for more. A machine that is silent for as long counts as lost.
@@ -102,7 +102,10 @@ class SeveralMachines(OneMachine):
     ) -> None:
         super().__init__(timeout)
         (self._least, self.most_nodes), (self._host, self._port) = nodes, place
-        self._run, self._store = outer.job_id or "core" if outer else "core", self._connect(outer)
+        self._run, self._store = (
+            (outer.job_id if outer else os.environ.get("PET_RDZV_ID")) or "core",
+            self._connect(outer),
+        )
         ours = f"--nodes {nodes[0]}:{nodes[1]} --max-restarts {restarts}"
         if (first := self._store.compare_set(f"{self._run}/flags", "", ours).decode()) != ours:
             raise core.CoreError(f"The job at {shown(*place)} has {first}, and this machine {ours}. Give all the same.")
@@ -120,9 +123,11 @@ class SeveralMachines(OneMachine):
 
     def _connect(self, outer: core.Environment | None) -> dist.Store:
         host, port, store = self._host, self._port, None
+        ports, job = (ports_of(outer), outer.job_id) if outer else ([port], "")
         if listens(outer) if outer else is_this_machine(host):
             try:
-                store = serve_store(host, port, self._timeout)
+                store = serve_job(host, ports, job, self._timeout)
+                ports = [store.port]
             except OSError as error:
                 if outer:  # else another launcher of this machine was first
                     raise core.CoreError(
@@ -133,9 +138,10 @@ class SeveralMachines(OneMachine):
         cure = (
             "Check that core run has started there. That machine has to know the name as its own; else give it 0.0.0.0."
         )
-        self._line = reach(self._host, port, time.monotonic() + self._timeout, "The launcher", cure)
-        self._place = shown(host, port)
-        return store or join_store(self._line, self._timeout)
+        deadline = time.monotonic() + self._timeout
+        joined, self._line = reach_job(self._host, ports, job, self._timeout, deadline, "The launcher", cure)
+        self._port, self._place = joined.port, shown(host, joined.port)
+        return store or joined
 
     def next_rendezvous(self) -> RendezvousInfo:
         os.environ[_NO_SECOND_STORE] = "1"

@@ -45,6 +45,10 @@ def _print_table(report: Report, stream: TextIO) -> None:
         printer.line(
             f"\nall_reduce: latency {report.latency * 1e3:.3g} ms, bandwidth {report.bandwidth / 1e9:.3g} GB/s"
         )
+    if seen := {name: value for name, value in report.observed.items() if value is not None}:
+        printer.line("")
+        words = [[name.replace("_", " "), {True: "yes", False: "no"}.get(value, value)] for name, value in seen.items()]
+        printer.table(["OBSERVED", ""], [(row, "") for row in words])
     failures = [result for result in report.checks if not result.passed]
     for result in failures:
         printer.line(f"\n{result}")

@@ -92,6 +92,8 @@ def trace_failure(strategy: Strategy, error: BaseException | None) -> RankError 
     if isinstance(error, SystemExit) and error.code:
         code = error.code if isinstance(error.code, int) else 1
         strategy.share_failure(RankError(ending(rank, code), rank, code), is_effect=False)
+    elif isinstance(error, KeyboardInterrupt):
+        strategy.share_failure(RankError(f"Rank {rank} on {socket.gethostname()} was interrupted.", rank, 130), False)
     elif isinstance(error, Exception):
         report = Report.of(error, rank, tracebacks=True)
         cause = strategy.share_failure(attrs.evolve(report, is_effect=False).as_error(), report.is_effect)

@@ -81,7 +81,9 @@ def all_to_all(probe: Probe) -> None:
 
 def groups(probe: Probe) -> None:
     rt = probe.rt
-    group = rt.new_group({0, rt.world_size - 1})
+    # Where it can, the size divides the world's, which some hardware needs.
+    size = next((size for size in range(2, rt.world_size) if rt.world_size % size == 0), 2)
+    group = rt.new_group({*range(size - 1), rt.world_size - 1})
     if rt.global_rank in group.ranks:
         ours, members = _sent(rt.global_rank).to(rt.device), _all(rt)[list(group.ranks)]
         probe.expect("the group's gathered tensor", rt.all_gather(ours, group), members)

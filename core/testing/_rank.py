@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import json
 import os
@@ -22,7 +23,7 @@ from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._launch.jobs import launched_rank
 from core._runtime import Runtime
-from core.testing import _collectives, _device, _training
+from core.testing import _behaviours, _collectives, _device, _training
 from core.testing._probe import Probe
 from core.testing._report import Event
 
@@ -45,6 +46,12 @@ class Journal:
         if self.folder:
             with Path(self.folder, f"journal-{self.rank}").open("a") as file:
                 file.write(json.dumps(event) + "\n")
+
+    def observe(self, look: Callable[[], Mapping[str, Any]]) -> None:
+        """A faulty plugin fails a check. Here it only leaves a gap."""
+        with contextlib.suppress(Exception):
+            if (seen := look()) and self.rank == 0:
+                self.write({"observed": seen})
 
     @contextmanager
     def checking(self, name: str, precision: str, look_at: str) -> Iterator[list[str]]:
@@ -94,6 +101,8 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
             rt = Runtime(**{**settings, "precision": precision})
         if problems:
             return journal.events
+        if precision == precisions[0]:
+            journal.observe(lambda rt=rt: _behaviours.system(rt))  # type: ignore[misc]
         for check in _CHECKS:
             if check.applies(precision, first=precision == precisions[0]):
                 with journal.checking(check.name, precision, check.look_at) as problems:
@@ -102,13 +111,14 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
             _device.teardown(Probe(rt, problems))
     if rt.world_size == 1:
         return journal.events
-    with (
-        journal.checking("speed", precisions[0], "Strategy.all_reduce and the network"),
-        Runtime(**{**settings, "precision": precisions[0]}) as rt,
-    ):
-        journal.write({"facts": {"environment": rt.environment.name, **_collectives.speed(rt)}})
-        done = {**journal.events[-2], "seconds": 0.0}
-        rows = [] if journal.folder else gather_objects(Communicator(rt.strategy), [*journal.events, done])
-        if rows:
-            return [event for row in rows for event in row]
+    with journal.checking("speed", precisions[0], "Strategy.all_reduce and the network"):
+        with Runtime(**{**settings, "precision": precisions[0]}) as rt:
+            journal.observe(lambda: _behaviours.collectives(rt))
+            journal.observe(lambda: {"close_waits_for_peers": _behaviours.close_waits_for_peers(rt)})
+        with Runtime(**{**settings, "precision": precisions[0]}) as rt:
+            begun = next(event for event in reversed(journal.events) if "name" in event)
+            journal.write({"facts": {"environment": rt.environment.name, **_collectives.speed(rt)}})
+            events = [*journal.events, {**begun, "seconds": 0.0}]
+            if rows := [] if journal.folder else gather_objects(Communicator(rt.strategy), events):
+                return [event for row in rows for event in row]
     return journal.events

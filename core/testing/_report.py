@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 Event = Mapping[str, Any]
 
@@ -48,6 +48,7 @@ class Report:
         checks: The results, in order.
         latency: The median seconds of an `all_reduce` of one number, or `None` on one rank.
         bandwidth: The bytes of a large tensor that `all_reduce` gets through in a second, or `None` on one rank.
+        observed: The versions, the device, and how its back end behaved, as rank 0 saw it.
     """
 
     accelerator: str
@@ -57,6 +58,7 @@ class Report:
     checks: tuple[Result, ...]
     latency: float | None = None
     bandwidth: float | None = None
+    observed: Mapping[str, Any] = field(factory=dict, hash=False)
 
     @property
     def passed(self) -> bool:
@@ -70,6 +72,8 @@ def merge(planned: Mapping[str, Any], events: Sequence[Event], ending: str | Non
     for event in events:
         if "facts" in event:
             facts |= event["facts"]
+        elif "observed" in event:
+            facts["observed"] = {**facts.get("observed", {}), **event["observed"]}
         else:  # a result takes the place of the note that its check has begun
             by_check.setdefault((event["name"], event["precision"]), {})[event["rank"]] = event
     results = [_result(list(ranks.values()), ending) for ranks in by_check.values()]

@@ -78,6 +78,18 @@ def test_a_hang_in_a_process_group_of_the_users_is_reported(tmp_path):
     assert re.search(r"The job hangs.*Waiting: rank 0.*Missing: rank 1", error, re.S), error
 
 
+@pytest.mark.parametrize("method", ["env://", "file://{folder}/store"])
+def test_a_hang_in_a_process_group_that_we_adopt_is_reported(tmp_path, method):
+    source = f"""
+        import os, time, torch.distributed as dist, core
+        dist.init_process_group("gloo", "{method.format(folder=tmp_path)}", world_size=2, rank=int(os.environ["RANK"]))
+        with core.Runtime(timeout=4) as rt:
+            time.sleep(99) if rt.global_rank else rt.barrier()
+    """
+    results = by_hand(write(tmp_path / "train.py", source), *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2)
+    assert re.search(r"Waiting: rank 0.*Missing: rank 1.*time.sleep", "".join(each.stderr for each in results), re.S)
+
+
 def test_a_rank_that_never_makes_its_runtime_is_shown_with_its_stack(tmp_path):
     source = """
         import os, time, core

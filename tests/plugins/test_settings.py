@@ -10,7 +10,7 @@ import torch
 from support import by_hand, free_port, run, told, write
 
 import core
-from builtin_plugins.accelerators import cpu
+from builtin_plugins.cores import cpu_quota
 
 MEET = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
@@ -123,7 +123,7 @@ def test_a_containers_cpu_limit_is_read(tmp_path, groups, files, cores):
     for name, content in {"groups": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert cpu.cpu_quota(tmp_path / "groups", tmp_path) == cores
+    assert cpu_quota(tmp_path / "groups", tmp_path) == cores
 
 
 def test_threads_follow_the_cores_that_may_be_used_and_come_back():

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -171,6 +172,14 @@ def test_the_agents_overridden_methods_exist():
     overridden = [name for name in vars(agent) if name[0] == "_" != name[1]]
     assert len(overridden) >= 4
     assert all(hasattr(agent.__base__, name) for name in overridden)
+
+
+def test_the_default_groups_store_timeout_and_abort():
+    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1, timeout=timedelta(0, 7))
+    builtin.default_store().set("key", "value")
+    assert (store.num_keys() > 0, builtin.timeout_of_world(torch.device("cpu"))) == (True, 7)
+    builtin.abort_groups()
+    assert not dist.is_initialized()
 
 
 def test_stop_heartbeats():

@@ -1,0 +1,173 @@
+"""A collective back end for the simulated device that behaves as NCCL does, over real processes.
+
+- A call only puts its work on the device's stream. Later operations queue up behind it, and a read is what blocks.
+- Nobody hears that a peer has gone, as between the GPUs of one machine: the work never finishes. After the group's
+  timeout the process is aborted, as torch's watchdog does. With SIMCCL_ERROR_SECONDS, a lost peer is an error after
+  that long, as over a network, which ends the process too.
+- `shutdown` waits for this rank's work, and for peers that are in a collective. `abort` waits for nothing.
+- CPU tensors are refused.
+
+The bytes travel through gloo, on the stream's thread.
+"""
+
+import os
+import queue
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
+
+import sim_device
+from sim_device import SimTensor
+
+run_now = SimTensor.__torch_dispatch__.__func__
+
+
+class Stream:
+    """Runs its work in order, on a thread. `reads` counts how often the host has asked for numbers."""
+
+    def __init__(self):
+        self.work, self.reads, self.is_aborted = queue.Queue(), 0, False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self):
+        while True:
+            function = self.work.get()
+            with torch.no_grad():
+                function()
+            del function
+            self.work.task_done()
+
+    def is_busy(self):
+        return self.work.unfinished_tasks > 0 and not self.is_aborted
+
+    def wait(self):
+        while self.is_busy():
+            time.sleep(0.0005)
+
+
+stream = None
+
+
+def _inner(leaf):
+    return leaf.inner if isinstance(leaf, SimTensor) else leaf
+
+
+def _dispatch(cls, function, types, args=(), kwargs=None):
+    kwargs = kwargs or {}
+    target = kwargs.get("device") or (args[0].device if function is torch.ops.aten.copy_.default else "sim")
+    is_read = torch.device(target).type != "sim" or bool(_READS & set(function.tags))
+    stream.reads += is_read
+    if is_read or torch.Tag.nondeterministic_seeded in function.tags:
+        stream.wait()
+    if not stream.is_busy() or function.is_view or torch.Tag.inplace_view in function.tags:
+        return run_now(cls, function, types, args, kwargs)
+
+    # The shapes come from a run on copies of what is there now. The numbers follow when the stream gets here.
+    def copied(leaf):
+        return cls(leaf.inner.clone()) if isinstance(leaf, cls) else leaf
+
+    def held(leaf):  # a CPU tensor is copied at the call
+        return leaf.inner if isinstance(leaf, cls) else leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    copies = tree_map(copied, (args, kwargs))
+    originals = {id(new): old for new, old in zip(tree_leaves(copies), tree_leaves((args, kwargs)), strict=True)}
+    shaped = run_now(cls, function, types, *copies)
+    result = tree_map(lambda leaf: originals.get(id(leaf), leaf), shaped)
+    outputs = [None if id(leaf) in originals else _inner(leaf) for leaf in tree_leaves(shaped)]
+    later, named = tree_map(held, (args, {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))
+
+    def compute():
+        for output, value in zip(outputs, tree_leaves(function(*later, **named)), strict=True):
+            if isinstance(output, torch.Tensor) and "empty" not in str(function):
+                output.copy_(value)
+
+    stream.work.put(compute)
+    return result
+
+
+_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def _tolist(tensor):
+    stream.reads += 1
+    stream.wait()
+    return tensor.inner.tolist()
+
+
+class Done(dist.Work):
+    def wait(self, timeout=None):
+        """It makes the stream wait, not the host."""
+        return True
+
+
+class Group(dist.ProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self.store, self.seconds, self.calls = store, timeout.total_seconds(), 0
+        self.gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+
+    def getBackendName(self):
+        return "simccl"
+
+    def _get_sequence_number_for_group(self):
+        return self.calls
+
+    def _enqueue(self, name, *arguments):
+        if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, SimTensor) for leaf in tree_leaves(arguments)):
+            raise RuntimeError("No backend type associated with device type cpu")
+        arguments, began = tree_map(_inner, arguments), time.monotonic()
+        self.calls += 1
+        self.store.add(f"calls/{self.rank()}", 1)
+
+        def exchange():
+            try:
+                getattr(self.gloo, name)(*arguments).wait()
+            except RuntimeError:
+                time.sleep(
+                    min(
+                        float(os.environ.get("SIMCCL_ERROR_SECONDS", "inf")),
+                        max(0, began + self.seconds - time.monotonic()),
+                    )
+                )
+                if not stream.is_aborted:
+                    print("simccl: a collective has failed or timed out, so the process is taken down", file=sys.stderr)
+                    os.abort()
+
+        stream.work.put(exchange)
+        return Done()
+
+    def allreduce(self, tensors, options):
+        return self._enqueue("allreduce", tensors, options)
+
+    def broadcast(self, tensors, options):
+        return self._enqueue("broadcast", tensors, options)
+
+    def all_gather_single(self, output, tensor, options=None):
+        return self._enqueue("_allgather_base", output, tensor)
+
+    def all_to_all_single(self, output, tensor, output_sizes, sizes, options):
+        return self._enqueue("alltoall_base", output, tensor, output_sizes, sizes, options)
+
+    _allgather_base, alltoall_base = all_gather_single, all_to_all_single
+
+    def shutdown(self):
+        stream.wait()
+        peers = [f"calls/{rank}" for rank in range(self.size())]
+        while any(self.store.add(peer, 0) > self.calls for peer in peers):
+            time.sleep(0.05)
+
+    def abort(self):
+        stream.is_aborted = True
+
+
+def register():
+    global stream
+    sim_device.register()
+    if stream is None or stream.is_aborted:
+        stream = Stream()
+    SimTensor.__torch_dispatch__, SimTensor.tolist = classmethod(_dispatch), _tolist
+    torch.sim.synchronize = lambda *_: stream.wait()

@@ -1,0 +1,102 @@
+"""On a back end whose calls return at once, as NCCL's do. See tests/doubles/nccl."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from faults import FAULTS, assert_ends_with_cause, faulty_script
+from support import LIKE_NCCL, by_hand, run, write
+
+slow = pytest.mark.slow
+
+
+def test_the_double_behaves_as_nccl_does_and_conforms():
+    report = json.loads(run("core", "check", "--json", "--precision", "32", env=LIKE_NCCL, code=None).stdout)
+    assert [each["problem"] for each in report["checks"] if not each["passed"]] == []
+    seen = [report["observed"][name] for name in ("backend", "calls_return_at_once", "takes_cpu_tensors")]
+    assert seen == ["simccl", True, False]
+
+
+def cases(quick):
+    every = [(fault, culprit, uses_with) for fault in FAULTS for culprit in (0, 1) for uses_with in (True, False)]
+    return pytest.mark.parametrize(
+        ("fault", "culprit", "uses_with"), [pytest.param(*each, marks=[slow] * (each not in quick)) for each in every]
+    )
+
+
+@cases([("raises", 1, False), ("is stopped", 1, True), ("ends", 0, True)])
+def test_under_core_run(tmp_path, fault, culprit, uses_with):
+    script = faulty_script(tmp_path, fault, culprit, uses_with)
+    result = run("core", "run", "--devices", "3", script, env=LIKE_NCCL, code=None, stderr=subprocess.STDOUT)
+    assert result.returncode
+    assert_ends_with_cause(tmp_path, fault, culprit, result.stdout)
+
+
+@cases([("raises", 1, False)])
+def test_under_torchrun(tmp_path, fault, culprit, uses_with):
+    """It ends the other ranks as soon as one is killed, and names that one in its own words."""
+    script = faulty_script(tmp_path, fault, culprit, uses_with)
+    error = run("torchrun", "--standalone", "--nproc-per-node", "2", script, env=LIKE_NCCL, code=1).stderr
+    if fault == "is killed":
+        assert re.search(rf"Root Cause.*rank +: {culprit} .*SIGKILL|Lost rank {culprit}", error, re.DOTALL), error
+    else:
+        assert_ends_with_cause(tmp_path, fault, culprit, error[error.index("Root Cause") :])
+
+
+@pytest.mark.parametrize("errors", [{}, pytest.param({"SIMCCL_ERROR_SECONDS": 5}, marks=slow)])
+@pytest.mark.parametrize(
+    ("fault", "culprit", "uses_with"),
+    [
+        ("raises", 0, False),
+        ("is killed", 0, True),
+        ("is killed", 1, False),
+        pytest.param("raises", 1, True, marks=slow),
+        pytest.param("ends", 0, False, marks=slow),
+        pytest.param("ends", 2, True, marks=slow),
+    ],
+)
+def test_without_a_launcher_every_rank_ends_with_the_cause(tmp_path, fault, culprit, uses_with, errors):
+    results = by_hand(faulty_script(tmp_path, fault, culprit, uses_with), *[LIKE_NCCL | errors] * 3)
+    for result in results[:culprit] + results[culprit + 1 :]:
+        assert result.returncode == 1, result.stderr
+        assert_ends_with_cause(tmp_path, fault, culprit, result.stderr)
+
+
+def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
+    source = """
+        import time, core
+        try:
+            with core.Runtime() as rt:
+                rt.barrier()
+                time.sleep(3 * rt.global_rank)
+                raise ValueError
+        except ValueError:
+            with core.Runtime() as rt:
+                print(rt.all_reduce(1))
+                time.sleep(12 * rt.global_rank)
+    """
+    results = by_hand(write(tmp_path / "train.py", source), LIKE_NCCL, LIKE_NCCL)
+    assert [(each.returncode, each.stdout, each.stderr) for each in results] == [(0, "2\n", "")] * 2
+
+
+def test_a_steady_step_reads_nothing_and_the_process_is_left_tidy(tmp_path):
+    source = """
+        import os, torch, core, simccl
+        torch.set_num_threads(64)
+        with core.Runtime() as rt:
+            first, second = rt.prepare(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+            optimizer = rt.prepare(torch.optim.SGD([*first.parameters(), *second.parameters()]))
+            x, reads = rt.to_device(torch.ones(4, 2)), []
+            for step in range(7):
+                before = simccl.stream.reads
+                rt.backward((second if step % 2 else first)(x).mean(), count=(x > 0).sum())
+                rt.clip_grad_norm([first, second], 1)
+                rt.optimizer_step(optimizer), optimizer.zero_grad(), rt.should_stop()
+                reads.append(simccl.stream.reads - before)
+            rt.print(reads[4:], "NCCL_SOCKET_IFNAME" in os.environ, torch.get_num_threads() <= os.cpu_count())
+    """
+    assert (
+        run("core", "run", write(tmp_path / "train.py", source), env=LIKE_NCCL).stdout
+        == "[rank 0] [0, 0, 0] False True\n"
+    )
