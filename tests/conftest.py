@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("support", "installs")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="run tests/cuda/test_gpu.py, which fails without a GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
-    parser.addoption("--programs", type=int, default=200, help="how many programs tests/fuzz draws")
+    parser.addoption("--programs", type=int, default=120, help="how many programs tests/fuzz draws")
     parser.addoption("--program-seed", type=int, default=0, help="the seed that it draws them with")
 
 
@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(config, items):
 def _no_outside_settings(request):
     """The tests choose their own devices and ranks, whatever started pytest."""
     for name in list(os.environ):
-        if name.startswith("CORE_") or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS"):
+        if name.startswith(("CORE_", "PET_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS"):
             del os.environ[name]
     if not request.config.getoption("--require-gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

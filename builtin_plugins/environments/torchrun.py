@@ -22,6 +22,12 @@ class Torchrun(Launched):
         self.local_rank, self.local_world_size = variables.rank("LOCAL_RANK", "LOCAL_WORLD_SIZE")
         variables.at_most("LOCAL_WORLD_SIZE", "WORLD_SIZE")
         self.node_rank = variables.number("GROUP_RANK") if variables.text("GROUP_RANK") else 0
+        # With --virtual-local-rank, torchrun shows each rank one device, and gives all of them LOCAL_RANK=0.
+        if not self.local_rank and variables.text("GROUP_WORLD_SIZE") and variables.text("GROUP_RANK"):
+            is_even = variables.number("GROUP_WORLD_SIZE") * self.local_world_size == self.world_size
+            if is_even and self.global_rank // self.local_world_size == self.node_rank:
+                self.local_rank = self.global_rank % self.local_world_size
+            self.may_bind_devices = self.local_world_size > 1
         self.main_address, self.main_port = variables.address(), variables.port()
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import attrs
 
 from core._contracts.accelerator import Accelerator
-from core._contracts.config import Config, Launch, flag
+from core._contracts.config import Config, Launch, flag, misspelt_variables
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, UsageError, describe, nearest, suggest
 from core._contracts.strategy import Strategy
@@ -30,6 +30,7 @@ class Selection:
     accelerator: Accelerator
     environment: Environment
     strategy: Strategy
+    joins_machines = False  # the launcher's own flags say so
 
     def __init__(self, config: Config, environ: Mapping[str, str]) -> None:
         self.config = config
@@ -96,6 +97,8 @@ class Selection:
             if plugin.status == "broken"
         ]
         for ranking in self.rankings.values():
+            if ranking.kind == "environment" and (self.joins_machines or self._has_peers()):
+                continue  # an environment warns that this process would train alone
             offered = {each.name for each in ranking.candidates if each.priority is not None}
             messages += [
                 f"The {ranking.kind} {each.name!r} is not used: {each.answer.reason}"
@@ -103,7 +106,10 @@ class Selection:
                 if isinstance(each.answer, Decline) and each.answer.warn
                 if not ranking.asked and each.name not in offered
             ]
-        return messages
+        return messages + misspelt_variables(self._environ)
+
+    def _has_peers(self) -> bool:
+        return hasattr(self, "environment") and self.environment.world_size > 1
 
     def check_options(self) -> list[str]:
         """Refuse keys that a chosen part does not know. Returns warnings about names that look misspelt."""

@@ -1,0 +1,122 @@
+"""No launcher's variables are ignored in silence."""
+
+import re
+import socket
+
+import pytest
+from support import finish, free_port, run, start, told, write
+
+import core
+
+SUM = "import core\nwith core.Runtime(timeout=60) as rt: print('rank', rt.global_rank, 'of', rt.all_reduce(1))"
+
+
+def pods(tmp_path, command, *variables):
+    script = write(tmp_path / "train.py", SUM)
+    results = list(map(finish, [start(*command.split(), script, env=each) for each in variables]))
+    ranks = sorted(line for each in results for line in re.findall(r"rank (\d of \d)", each.stdout))
+    return ranks, "".join(each.stderr for each in results)
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "size"), [("core run", {}, 4), ("core run", {"WORLD_SIZE": 4}, 4), ("python", {}, 2)]
+)
+def test_two_pods_with_kubeflows_variables_form_one_job(tmp_path, command, more, size):
+    shared = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
+    own = [{"PET_NODE_RANK": pod, **more, **({"RANK": pod} if more else {})} for pod in range(2)]
+    ranks, error = pods(tmp_path, command, *(shared | each for each in own))
+    assert ranks == [f"{rank} of {size}" for rank in range(size)]
+    assert "the others are idle" in error if command == "python" else error == ""
+
+
+def test_elastic_pods_meet_at_the_endpoint(tmp_path):
+    shared = {"PET_NNODES": "2:2", "PET_RDZV_ENDPOINT": f"127.0.0.1:{free_port()}", "PET_RDZV_BACKEND": "c10d"}
+    assert pods(tmp_path, "core run", shared, shared) == (["0 of 2", "1 of 2"], "")
+
+
+def test_a_flag_beats_torchruns_variable_and_an_unknown_one_is_named(tmp_path):
+    ranks, error = pods(tmp_path, "core run --devices 1", {"PET_NPROC_PER_NODE": 3, "PET_TEE": 3})
+    assert (ranks, "PET_TEE" in error) == (["0 of 1"], True)
+    error = run("core", "run", tmp_path / "train.py", env={"PET_MAX_RESTARTS": "many"}, code=2).stderr
+    assert error.startswith("core: PET_MAX_RESTARTS=many is not valid")
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [
+        ('SM_HOSTS=["algo-1","algo-2"]', "trains alone.*--nodes"),
+        ("NODE_RANK=1", "NODE_RANK=1 says that this process is one of several"),
+        ("AWS_BATCH_JOB_NUM_NODES= 4", "trains alone"),
+        ("PET_NNODES=2:4", "trains alone.*core run"),
+        ("CORE_DEVICE=2", "CORE_DEVICE is not a variable.*CORE_DEVICES"),
+        ("core_precision=64", "Did you mean CORE_PRECISION"),
+        ("CORE_MAX_RESTARTS=2", "--max-restarts"),
+        ('SM_HOSTS=["algo-1"]', None),
+        ("NNODES=1", None),
+        ("NODE_RANK=0", None),
+        ("CORE_PEER_ID=peer0", None),
+    ],
+)
+def test_a_variable_that_has_no_effect_draws_one_warning(monkeypatch, variable, message):
+    monkeypatch.setenv(*variable.split("="))
+    with told() as messages:
+        core.Runtime().close()
+    assert [bool(re.search(message, each)) for each in messages] == [True] * bool(message)
+
+
+def test_pods_without_a_place_to_meet_stop(monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "2")
+    with pytest.raises(core.CoreError, match="PET_NNODES=2 is set, but not PET_NODE_RANK or PET_MASTER_ADDR"):
+        core.Runtime()
+
+
+def test_torchrun_may_show_each_rank_one_device(tmp_path):
+    source = """
+        import core
+
+        class One(core.Accelerator):
+            distributed_backend = "gloo"
+
+            def device(self, index):
+                import torch
+                return torch.device("cpu")
+
+            @core.hookimpl
+            def create_accelerator(self):
+                return core.Offer("one", 99, One)
+
+        with core.Runtime(plugins=[One()], devices=2) as rt:
+            rt.print(rt.all_gather(rt.local_rank).tolist())
+    """
+    words = ["--standalone", "--nproc-per-node", 2, "--virtual-local-rank", write(tmp_path / "train.py", source)]
+    assert run("torchrun", *words, env={"CUDA_VISIBLE_DEVICES": "0,1"}).stdout == "[0, 1]\n"
+
+
+def test_two_jobs_whose_ids_give_one_port_do_not_meet_and_another_program_does_not_stop_them(tmp_path):
+    def tasks(job):
+        shared = {"SLURM_JOB_ID": job, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "here"}
+        shared |= {"SLURM_STEP_TASKS_PER_NODE": 2, "SLURM_NODEID": 0}
+        return [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]
+
+    source = """
+        import os, pathlib, time, core
+        with core.Runtime(timeout=60) as rt:
+            pathlib.Path(f"up-{os.environ['SLURM_JOB_ID']}").touch()
+            while len(list(pathlib.Path().glob("up-*"))) < 2:
+                time.sleep(0.05)
+            print(*rt.all_gather(int(os.environ["SLURM_JOB_ID"])).tolist())
+    """
+    port = next(each for each in range(20000, 20100) if not is_taken(each))
+    first = next(job for job in range(12007) if 20000 + job * 101 % 12007 == port)
+    jobs, script = [first, first + 12007], write(tmp_path / "train.py", source)
+    with socket.create_server(("127.0.0.1", port)):
+        ranks = [start("python", script, env=each, cwd=tmp_path) for job in jobs for each in tasks(job)]
+        assert [finish(rank).stdout for rank in ranks] == [f"{job} {job}\n" for job in jobs for _ in range(2)]
+
+
+def is_taken(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return True
+    return False
