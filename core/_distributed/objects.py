@@ -82,8 +82,10 @@ def _seal(value: Any, rank: int) -> tuple[_Message, list[Tensor]]:
     return _Message(body.getvalue(), [_Slot.of(tensor) for tensor in tensors]), [each.detach() for each in tensors]
 
 
-def _padded(data: bytes, size: int, device: torch.device) -> Tensor:
-    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8).to(device)
+def _padded(data: bytes, size: int, comm: Communicator) -> Tensor:
+    if comm.strategy.accelerator.lazy:  # it compiles a graph for each length, so there have to be few
+        size = max(4096, 1 << (size - 1).bit_length())
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8).to(comm.device)
 
 
 def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -> list[Any]:
@@ -93,7 +95,7 @@ def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -
     message, tensors = _seal(value, comm.rank)
     data = pickle.dumps((message, [tensor.to("cpu", copy=True) for tensor in tensors]))
     longest = max(size for (size,) in comm.gather_integers([len(data)], group))
-    rows = comm.gather(_padded(data, longest, comm.device), group).cpu().numpy()
+    rows = comm.gather(_padded(data, longest, comm), group).cpu().numpy()
     return [message.open(contents, comm.device) for message, contents in map(pickle.loads, rows)]
 
 
@@ -103,7 +105,7 @@ def broadcast_object(comm: Communicator, value: Any, src: int = 0, group: Group 
     if comm.size(group) > 1:
         data = pickle.dumps(message) if comm.rank == src else b""
         size = int(comm.broadcast(torch.tensor([len(data)]).to(comm.device), src, group))
-        message = pickle.loads(comm.broadcast(_padded(data, size, comm.device), src, group).cpu().numpy().data)
+        message = pickle.loads(comm.broadcast(_padded(data, size, comm), src, group).cpu().numpy().data)
     message.check()
     if comm.rank == src:
         contents = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]

@@ -1,6 +1,7 @@
 """Detection, which must work without importing torch_xla. Nothing in this process imports it."""
 
 import json
+import re
 import sys
 from importlib import metadata
 
@@ -10,6 +11,7 @@ from support import ROOT, run, write
 
 import core
 import plugins_xla
+from core._launch.function import plan
 from plugins_xla import host
 
 
@@ -47,6 +49,46 @@ def test_a_pod_gets_replicas_and_one_host_gets_spmd(machine):
         answers = plugins_xla.make_strategy(core.Config(devices=4), accelerator, environment)
         assert max(answers, key=lambda answer: getattr(answer, "priority", -1)).name == expected
         assert (environment.world_size, environment.main_address, environment.main_port) == (1, None, None)
+
+
+SRUN = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "a,b"}
+SRUN |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_NODEID": "1"}
+
+
+@pytest.mark.parametrize("scheduler", [SRUN, {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "1"}])
+def test_a_pod_under_a_scheduler_is_launched_by_xla(machine, scheduler):
+    machine(["0x005e"] * 4, TPU_LIBRARY_PATH="x", TPU_WORKER_HOSTNAMES="a,b", **scheduler)
+    assert (chosen := plan({})).strategy.name == "xla_parallel"
+    assert chosen.environment.name == "xla"
+
+
+def test_the_cure_for_fewer_chips_works(machine):
+    machine(["0x005e"] * 4, TPU_LIBRARY_PATH="x")
+    with pytest.raises(core.CoreError, match="uses all 4") as refused:
+        plan({"devices": 2}).strategy.require_all_devices()
+    machine(["0x005e"] * 4, **dict(re.findall(r"(TPU_\w+)=([\d,]*\d)", str(refused.value))))
+    assert plan({}).config.devices == 2
+    plan({"devices": 2}).strategy.require_all_devices()
+
+
+def test_a_group_whose_size_does_not_divide_the_replicas_is_refused_on_a_tpu(machine):
+    machine(["0x005e"] * 4, TPU_LIBRARY_PATH="x")
+    (strategy := plan({"strategy": "xla_parallel"}).strategy).environment.world_size = 4
+    assert strategy.new_group((0, 3)) == [[0, 3], [1, 2]]
+    with pytest.raises(core.CoreError, match="has to divide the 4 replicas"):
+        strategy.new_group((0, 1, 2))
+
+
+def test_a_backward_before_the_runtime_works_under_core_run_and_else_names_the_cure(tmp_path):
+    source = """
+        import torch, core
+        torch.ones((), requires_grad=True).backward()
+        with core.Runtime() as rt:
+            rt.backward(rt.prepare(torch.nn.Linear(1, 1))(torch.ones(rt.strategy.devices_per_rank, 1)).sum())
+    """
+    for devices in (1, 2):
+        run("core", "run", "--devices", devices, script := write(tmp_path / "train.py", source))
+    assert "Make the Runtime before the first backward" in run("python", script, code=1).stderr
 
 
 def test_a_tpu_without_libtpu_warns_with_the_extra(machine):

@@ -35,6 +35,8 @@ def detect_environment(environ: Mapping[str, str], accelerator: core.Accelerator
         return core.Decline("xla", "it is for the xla accelerator")
     if in_worker(environ):
         return core.Offer("xla", 90, lambda: XlaEnvironment(worker=True), "torch_xla's launcher started this process")
+    if host.is_pod():  # above the schedulers: they start a launcher on each host, and XLA numbers the ranks
+        return core.Offer("xla", 70, lambda: XlaEnvironment(worker=False), "this host is one of a TPU pod")
     return core.Offer("xla", 10, lambda: XlaEnvironment(worker=False), "ranks come from XLA's runtime once launched")
 
 
@@ -54,7 +56,8 @@ def make_strategy(
         if environment.world_size > 1:
             return refuse_all(
                 f"{environment.name} started {environment.world_size} ranks, but to XLA each would be a world of its "
-                "own, and gradients would not be averaged. Start it with `core run` instead"
+                "own, and gradients would not be averaged. Start one `core run` on each host; on a pod, give it "
+                "`--environment xla --strategy xla_parallel`"
             )
     elif environment.creates_processes_externally:
         alone = "this process is one of several replicas"

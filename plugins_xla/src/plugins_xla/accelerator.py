@@ -35,11 +35,28 @@ def import_xla() -> ModuleType:
     return module
 
 
+def _check_autograd(device: torch.device) -> None:
+    """autograd makes a queue for each device at the first backward of a process, and none later."""
+    import torch
+
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            (torch.empty((), device=device, requires_grad=True) * 2).backward()
+    except RuntimeError as error:
+        if "device_ready_queues" not in str(error):
+            raise
+        raise core.CoreError(
+            "A backward has run in this process before XLA's runtime had started, and so autograd cannot serve its "
+            "devices. Make the Runtime before the first backward, or start the script with `core run`."
+        ) from None
+
+
 class Xla(core.Accelerator):
     name = "xla"
     precisions = ("32", "bf16-mixed", "bf16-true")
     strategies: tuple[str, ...] = ("xla_single", "xla_spmd", "xla_parallel")
     lazy = True
+    has_started = False  # XLA's runtime, which belongs to the process
 
     def __init__(self, runtime: str) -> None:
         self.runtime = runtime
@@ -84,6 +101,8 @@ class Xla(core.Accelerator):
         return device
 
     def setup(self, device: torch.device, environment: core.Environment) -> None:
+        Xla.has_started = True
+        _check_autograd(device)
         if environment.local_rank:  # the count is the process's, so one replica speaks for all
             self._recent = None
 
@@ -116,9 +135,10 @@ class Xla(core.Accelerator):
                 )
 
     def memory_stats(self, device: torch.device) -> Mapping[str, int]:
+        from torch_xla import runtime
         from torch_xla.core import xla_model
 
-        if self.runtime == "CPU":  # which keeps no figures
+        if self.runtime == "CPU" or runtime.is_spmd():  # which keep no figures
             return {}
         figures = xla_model.get_memory_info(device)
         return {"allocated": figures["bytes_used"], "peak": figures["peak_bytes_used"]}

@@ -15,13 +15,34 @@ _GOOGLE = "0x1ae0"
 _DEVICES_OF_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0076": 1, "0x0056": 1, "0x0062": 1}
 
 
-def tpu_devices() -> int:
-    count = 0
+def chips() -> list[int]:
+    """For each chip of this machine, the number of its devices."""
+    found = []
     for card in PCI.glob("*"):
         with contextlib.suppress(OSError):
             if (card / "vendor").read_text().strip() == _GOOGLE:
-                count += _DEVICES_OF_CHIP.get((card / "device").read_text().strip(), 0)
-    return count
+                found.append(_DEVICES_OF_CHIP.get((card / "device").read_text().strip(), 0))
+    return [devices for devices in found if devices]
+
+
+def _size(bounds: str) -> int | None:
+    sizes = [int(each) for each in os.environ.get(bounds, "").split(",") if each.strip().isdecimal()]
+    return math.prod(sizes) if sizes else None
+
+
+def is_one_process() -> bool:
+    """The user has told libtpu that one process holds all the chips that take part."""
+    return _size("TPU_PROCESS_BOUNDS") == 1
+
+
+def visible_chips() -> int | None:
+    """How many the user has named. In its workers, torch_xla sets this variable itself."""
+    named = {each.strip() for each in os.environ.get("TPU_VISIBLE_CHIPS", "").split(",")} - {""}
+    return len(named) if named and (is_one_process() or "PJRT_LOCAL_PROCESS_RANK" not in os.environ) else None
+
+
+def tpu_devices() -> int:
+    return sum(chips()[: visible_chips()])
 
 
 def requested_runtime() -> str:
@@ -34,8 +55,8 @@ def runtime_name() -> str:
 
 def is_pod() -> bool:
     """Where variables say so. A TPU VM may keep this in its metadata server, which we do not ask."""
-    bounds = [int(each) for each in os.environ.get("TPU_HOST_BOUNDS", "1").split(",") if each.strip().isdigit()]
-    return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(", ") or math.prod(bounds) > 1
+    several = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(", ") or (_size("TPU_HOST_BOUNDS") or 1) > 1
+    return several and not is_one_process()
 
 
 def _series(distribution: str) -> str | None:

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+import os
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
 
 import core
-from plugins_xla.accelerator import Xla
+from plugins_xla import host
+from plugins_xla.accelerator import Xla, import_xla
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
+
+_ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
+_NOT_ON_A_POD = "xla_spmd drives one host, and this is a pod. Use `core run --strategy xla_parallel`."
+FEWER_CHIPS = (
+    "give xla_spmd some chips: TPU_VISIBLE_CHIPS=0,1 TPU_CHIPS_PER_PROCESS_BOUNDS=1,2,1 TPU_PROCESS_BOUNDS=1,1,1"
+)
 
 
 class XlaStrategy(core.Strategy):
@@ -27,14 +37,73 @@ class XlaStrategy(core.Strategy):
     def require_all_devices(self) -> None:
         asked, present = self.config.device_count or 1, self.accelerator.device_count()
         if asked != present:
+            fewer = f"set {self.accelerator.runtime}_NUM_DEVICES" if self.accelerator.runtime != "TPU" else FEWER_CHIPS
             raise core.CoreError(
                 f"{self.name} uses all {present} XLA devices of a host, but devices={self.config.devices or 1!r} asks "
-                f"for {asked}. Ask for {present}, or hide the others with TPU_VISIBLE_CHIPS or CPU_NUM_DEVICES."
+                f"for {asked}. Ask for {present}, or {fewer}."
             )
+
+    def load(self) -> None:
+        """Import torch_xla and say how its runtime is to start, which it does at the first use of a device."""
+        self.accelerator.load(self.config.devices)
+
+    def launch(self, job: core.Job) -> None:
+        """autograd serves only the devices that exist at the first backward, and that may come before the Runtime.
+
+        XLA's runtime is not started sooner than that, since the script may still set variables for it.
+        """
+        import torch
+
+        originals = {name: getattr(torch.autograd, name) for name in ("backward", "grad")}
+
+        def first_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            vars(torch.autograd).update(originals)
+            if not Xla.has_started:
+                self.load()
+                Xla.has_started = bool(import_xla().devices())
+            return function(*args, **kwargs)
+
+        vars(torch.autograd).update({name: wraps(each)(partial(first_call, each)) for name, each in originals.items()})
+        super().launch(job)
 
 
 class XlaSingle(XlaStrategy):
     name = "xla_single"
+    _chip: int | None = None  # the one that this process holds. XLA's runtime lasts as long as the process
+
+    def load(self) -> None:
+        """Left to itself, libtpu takes all chips of the host, and on a pod waits for the other hosts."""
+        xla = self.accelerator.load(self.config.devices)
+        if self.accelerator.runtime != "TPU" or host.visible_chips() or XlaSingle._chip is not None:
+            return
+        chip = super().device_indices()[0] // host.chips()[0]
+        ours = {name: value for name, value in _ONE_CHIP.items() if name not in os.environ}
+        os.environ.update(ours := {"TPU_VISIBLE_CHIPS": str(chip), **ours})
+        try:
+            if len(xla.devices()) == host.chips()[0]:  # else the script had started the runtime itself
+                XlaSingle._chip = chip
+        finally:
+            for name in ours:  # a process that this one starts must see all chips again
+                del os.environ[name]
+
+    def device_indices(self) -> tuple[int, ...]:
+        if XlaSingle._chip is None:
+            return super().device_indices()
+        chip, index = divmod(super().device_indices()[0], host.chips()[0])
+        if chip != XlaSingle._chip:
+            raise core.CoreError(f"This process holds chip {XlaSingle._chip}, and cannot change. Start a new one.")
+        return (index,)
+
+    def setup(self) -> None:
+        if host.is_pod():
+            warnings.warn(
+                "This host is one of a TPU pod, but this process trains alone, on one device. To use the pod, start "
+                "`core run SCRIPT` on every host.",
+                core.CoreWarning,
+                stacklevel=2,
+            )
+        self.load()
+        super().setup()
 
 
 class XlaSpmd(XlaStrategy):
@@ -49,16 +118,23 @@ class XlaSpmd(XlaStrategy):
     def option_names(self) -> Collection[str]:
         return ("shard_parameters",)
 
-    def setup(self) -> None:
-        self.accelerator.load(self.config.devices)
+    def load(self) -> None:
+        if host.is_pod():  # its runtime would wait for the other hosts
+            raise core.CoreError(_NOT_ON_A_POD)
+        super().load()
         self.require_all_devices()
         from torch_xla import runtime
-        from torch_xla.distributed import spmd
 
         if not runtime.is_spmd():
             runtime.use_spmd()
+
+    def setup(self) -> None:
+        self.load()
+        from torch_xla import runtime
+        from torch_xla.distributed import spmd
+
         if runtime.process_count() > 1:
-            raise core.CoreError("xla_spmd drives one host, and this is a pod. Use `core run --strategy xla_parallel`.")
+            raise core.CoreError(_NOT_ON_A_POD)
         super().setup()
         self._mesh = spmd.Mesh(range(self.devices_per_rank), (self.devices_per_rank,), ("data",))
 
