@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 import sys
+import warnings
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ def _sign_of_a_device() -> str | None:
 
 class TorchDevice(core.Accelerator):
     name = "torch"
+    _has_rounded = False
 
     def __init__(self, kind: str) -> None:
         import torch
@@ -59,9 +61,19 @@ class TorchDevice(core.Accelerator):
 
         return torch.device(self._kind, index)
 
+    def transfer(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        import torch
+
+        if self._kind == "mps" and tensor.dtype == torch.float64:
+            if not self._has_rounded:
+                self._has_rounded = True
+                warnings.warn("MPS has no float64, so such tensors become float32 on it.", core.CoreWarning, 2)
+            tensor = tensor.float()
+        return tensor.to(device)
+
 
 @core.hookimpl
-def create_accelerator() -> core.Offer | core.Decline:
+def create_accelerator(config: core.Config) -> core.Offer | core.Decline:
     if not (sign := _sign_of_a_device()):
         return core.Decline("torch", "no sign of another device that torch knows, such as MPS or XPU")
     import torch
@@ -71,5 +83,7 @@ def create_accelerator() -> core.Offer | core.Decline:
         return core.Decline("torch", f"{sign}, but torch finds no such device; check its driver")
     if device.type == "xla" or (device.type == "cuda" and not torch.version.hip):
         return core.Decline("torch", f"torch's device is {device.type}, which has a plugin of its own")
+    if device.type == "mps" and (config.device_count or 1) > 1:  # no Mac has more, so processes on the CPU are meant
+        return core.Decline("torch", f"MPS is one device, and {config.device_count} were asked for", warn=True)
     reason = f"torch finds {torch.accelerator.device_count()} {device.type} device(s)"
     return core.Offer("torch", 10, lambda: TorchDevice(device.type), reason)

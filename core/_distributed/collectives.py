@@ -88,7 +88,7 @@ class Collectives:
         if cat_dim is not None:
             return self._concatenate([torch.atleast_1d(tensor) for tensor in tensors], group, sync_grads, cat_dim)
         if len(tensors) == 1:  # no packing, so no copy
-            return [self._stack(tensors[0].to(self.comm.device), group, sync_grads).to(tensors[0].device)]
+            return [self._stack(self.comm.outgoing(tensors[0]), group, sync_grads).to(tensors[0].device)]
         return self.comm.exchange(tensors, lambda flat: self._stack(flat, group, sync_grads))
 
     def _stack(self, tensor: Tensor, group: Group | None, sync_grads: bool) -> Tensor:

@@ -43,12 +43,17 @@ class Communicator:
         return len(group.ranks) if group else self.world_size
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A new flat tensor on our device."""
+        """A new flat tensor, where it can be sent from."""
         if any(tensor.device != tensors[0].device for tensor in tensors):
             tensors = [tensor.to(self.device) for tensor in tensors]
         if all(tensor.dim() == 0 for tensor in tensors):
-            return torch.stack(list(tensors)).to(self.device)
-        return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(self.device)
+            return self.outgoing(torch.stack(list(tensors)))
+        return self.outgoing(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+
+    def outgoing(self, tensor: Tensor) -> Tensor:
+        """On our device. On one rank nothing is sent, so a double stays off a device that may have none."""
+        is_double = self.world_size == 1 and tensor.dtype in (torch.float64, torch.complex128)
+        return tensor if is_double and "64" not in self.strategy.accelerator.precisions else tensor.to(self.device)
 
     @staticmethod
     def unpack(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:

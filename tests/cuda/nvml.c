@@ -1,5 +1,5 @@
 /* NVIDIA's management library, for a machine without one. FAKE_GPUS lists compute capabilities, such as "80 75m";
-   an "m" gives a card two MIG instances. FAKE_STATUS is what starting the library returns. */
+   an "m" gives a card two MIG instances, and an "x" stands for a lost one. FAKE_STATUS is what starting the library returns. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,10 @@ int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int status) { return "failure"; }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12080; return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { for (*count = 0; card(*count);) ++*count; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
+    *handle = index + 1;
+    return card(index)[0] == 'x' ? 15 : 0; /* lost */
+}
 int nvmlDeviceGetName(long handle, char *name, unsigned size) { snprintf(name, size, "Card %ld", handle - 1); return 0; }
 int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) { *count = 7; return 0; }
 

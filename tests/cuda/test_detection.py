@@ -81,6 +81,12 @@ def test_kernels_of_the_same_major_version_or_ptx_will_do(answer, gpus):
     assert answer(gpus).priority == 50
 
 
+def test_a_lost_card_stops_a_job_that_would_use_it_and_no_other(answer):
+    assert answer("80 x 80", visible="0,2").build().device_count() == 2
+    with pytest.raises(core.CoreError, match=r"cannot reach GPU 1 \(GPU is lost\).*CUDA_VISIBLE_DEVICES"):
+        answer("80 x 80").build()
+
+
 def test_what_the_cards_cannot_do_is_refused_before_any_work(answer):
     answer("75 75")
     with pytest.raises(core.CoreError, match=r"only emulate bfloat16\. Use '16-mixed'"):

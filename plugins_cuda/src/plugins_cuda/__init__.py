@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import NoReturn
 
 import core
 from plugins_cuda import cards
@@ -25,9 +26,20 @@ def create_accelerator() -> core.Offer | core.Decline:
             f"CUDA_VISIBLE_DEVICES={chosen!r} shows none of the {len(driver.cards)} GPU(s); unset or correct it",
             warn=str(chosen).strip() not in ("", "-1", "none", "NoDevFiles"),  # these hide them on purpose
         )
+    if lost := next((card for card in visible if card.fault), None):
+        # With fewer GPUs the global batch would change, and on the CPU the job would crawl.
+        reason = f"the driver cannot reach {lost.name} ({lost.fault})"
+        return core.Offer("cuda", 50, lambda: _refuse(reason), reason)
     if problem := _problem_of_torch(driver, visible):
         return core.Decline("cuda", problem, warn=True)
     return core.Offer("cuda", 50, lambda: Cuda(visible), f"{len(visible)} GPU(s): {visible[0].name}")
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise core.CoreError(
+        f"CUDA cannot be used: {reason}. Check nvidia-smi and reboot, or name the other GPUs in CUDA_VISIBLE_DEVICES, "
+        "by their UUIDs. To do without them, give --accelerator cpu."
+    )
 
 
 def _problem_of_torch(driver: cards.Driver, visible: list[cards.Card]) -> str | None:

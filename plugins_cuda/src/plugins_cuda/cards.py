@@ -22,6 +22,7 @@ class Card:
     uuid: str
     capability: tuple[int, int]
     instances: tuple[str, ...] = ()  # the UUIDs of its MIG instances
+    fault: str | None = None  # why the driver cannot reach it
 
 
 @frozen
@@ -38,8 +39,12 @@ def ask_driver() -> Driver:
         try:
             cards = []
             for index in range(nvml.nvmlDeviceGetCount()):
-                with contextlib.suppress(nvml.NVMLError_NoPermission):  # a scheduler has given it to another job
+                try:
                     cards.append(_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+                except nvml.NVMLError_NoPermission:  # a scheduler has given it to another job
+                    continue
+                except nvml.NVMLError as error:  # it has fallen off the bus, which need not concern the others
+                    cards.append(Card(f"GPU {index}", "", (0, 0), fault=str(error)))
             return Driver(nvml.nvmlSystemGetCudaDriverVersion_v2() // 1000, cards)
         finally:
             nvml.nvmlShutdown()
