@@ -15,8 +15,11 @@ test: test-cpu test-xla
 # All that needs no GPU.
 test-all: test test-cluster test-slow
 
-test-slow: .venv/.ready
+test-slow: .venv/.ready .venv-xla/.ready
+	tests/cluster/install.sh
 	$(BIN)/python -m pytest -n 2 --slow -m slow
+	$(BIN)/python -m pytest --slow -m slow tests/cluster
+	.venv-xla/bin/python -m pytest -n 2 --slow -m slow tests/xla
 
 # Draws training loops and compares them with plain PyTorch. It prints its seed: give that as SEED to repeat a run.
 PROGRAMS ?= 5000
