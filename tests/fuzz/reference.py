@@ -32,6 +32,7 @@ class Reference(Objects):
         self.filled = set()  # the parameters that have got a gradient since they were last zeroed
         self.used = set()  # and those whose gradient a step has used
         self.overflows, self.is_scaled = 0, False
+        self.has_dropped_count = False  # by hand, which a plain backward hides before the runtime has looked
 
     def trained(self):
         return list({id(each): each for at in range(len(self.optimizers)) for each in self.held(at)}.values())
@@ -51,8 +52,9 @@ class Reference(Objects):
         gradients = {each: gradient for each, gradient in zip(trainable, found, strict=True) if gradient is not None}
         self.filled |= set(gradients)
         if how == "plain":
-            self.excused |= {AFTER_NO_SYNC, BY_HAND} if self.is_counting() else set()
+            self.excused |= {AFTER_NO_SYNC, BY_HAND} if self.is_counting() or self.has_dropped_count else set()
             self.excused |= {SCALED} if self.is_scaled else set()
+        self.has_dropped_count = False
         self.is_scaled |= self.setup.scaled and how != "plain"
         for parameter in parameters:
             mean, change = self.means[parameter], gradients.get(parameter, 0)
@@ -66,7 +68,7 @@ class Reference(Objects):
                 parameter.grad = change if parameter.grad is None else parameter.grad + change
 
     def assign(self, uses, optimizer, add, data):
-        self.excused |= {BY_HAND} if self.is_counting() else set()
+        self.excused |= {BY_HAND} if self.is_counting() or self.has_dropped_count else set()
         self.excused |= {SCALED} if self.is_scaled else set()
         before = {each: each.grad if each.grad is None else each.grad.clone() for each in self.held(optimizer)}
         self.assign_from(self.loss(uses, *samples(**data)), optimizer, add)
@@ -80,6 +82,7 @@ class Reference(Objects):
 
     def zero(self, optimizer, how):
         super().zero(optimizer, how)
+        self.has_dropped_count |= "by hand" in how and self.is_counting()
         self.excused |= {BY_HAND} if self.is_counting() and not self.setup.prepared else set()
         for parameter in self.held(optimizer):
             self.means.pop(parameter, None)
