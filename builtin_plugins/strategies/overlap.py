@@ -34,14 +34,13 @@ class Overlap:
         self._options, self._strategy = options, strategy
         self._parameters: list[Tensor] = []
         self._ddp: DistributedDataParallel | None = None
-        self._marks: Tensor | None = None
         self._fired: set[int] = set()
         self._hooks: list[Any] = []
 
     def release(self) -> None:
         for _, handle in self._hooks:
             handle.remove()
-        self._ddp, self._marks, self._parameters, self._hooks = None, None, [], []
+        self._ddp, self._parameters, self._hooks = None, [], []
 
     def backward(self, model: nn.Module, loss: Tensor, kwargs: Mapping[str, Any]) -> bool:
         """Run the backward. Returns whether it has reduced the gradients."""
@@ -62,8 +61,8 @@ class Overlap:
         try:
             with torch.enable_grad():
                 self._ddp(loss).backward(**kwargs)
-            if self._marks is not None:
-                self._finish(self._marks)
+            if self._hooks:
+                self._finish()
         except BaseException:
             self.release()
             raise
@@ -92,30 +91,24 @@ class Overlap:
         kept = [parameter.grad for parameter in self._parameters]
         for parameter in self._parameters:  # DDP would move them into buckets, which are overwritten below
             parameter.grad = None
-        # One more parameter, whose gradient tells all ranks which of the others any rank has used.
-        marks = self._marks = nn.Parameter(self._parameters[0].new_zeros(len(self._parameters)))
-        self._ddp = DistributedDataParallel(_Carrier([marks, *self._parameters]), init_sync=False, **self._options)
+        self._ddp = DistributedDataParallel(_Carrier(self._parameters), init_sync=False, **self._options)
         for position, parameter in enumerate(self._parameters):
             node = torch.autograd.graph.get_gradient_edge(parameter).node
             self._hooks.append((node, node.register_prehook(lambda _, at=position: self._fired.add(at))))
         # DDP lays out its buckets by the first backward that it sees, and the layout decides the order of additions.
         # An empty backward in a fixed order gives a resumed run the same layout, and so the same bits.
         with torch.enable_grad():
-            self._ddp(marks)
-        for parameter in (*reversed(self._parameters), marks):
+            self._ddp(self._parameters[0])
+        for parameter in reversed(self._parameters):
             parameter.backward(torch.zeros_like(parameter))
         for parameter, gradient in zip(self._parameters, kept, strict=True):
             parameter.grad = gradient
 
-    def _finish(self, marks: Tensor) -> None:
+    def _finish(self) -> None:
         """DDP waits for every parameter, so give it zeros for those that this rank did not use."""
-        idle = [each for position, each in enumerate(self._parameters) if position not in self._fired]
-        have = [parameter.grad is not None for parameter in self._parameters]
-        marks.grad = None
-        ours = torch.ones_like(marks) if all(have) else marks.new_tensor(have)
-        torch.autograd.backward([*idle, marks], [*map(torch.zeros_like, idle), ours])
-        if not all(have):
-            assert marks.grad is not None
-            for parameter, used in zip(self._parameters, (marks.grad != 0).tolist(), strict=True):
-                if not used:
-                    parameter.grad = None
+        have = bytes(parameter.grad is not None for parameter in self._parameters)
+        if idle := [each for position, each in enumerate(self._parameters) if position not in self._fired]:
+            torch.autograd.backward(idle, list(map(torch.zeros_like, idle)))
+        for parameter, *used in zip(self._parameters, *self._strategy.all_gather_bytes(have), strict=True):
+            if not any(used):  # as in one process
+                parameter.grad = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from core._contracts.strategy import Strategy
 from core._distributed.communicator import PACK_BYTES, Communicator, packs
 from core._distributed.objects import gather_objects
 from core._distributed.shards import gradients_of
@@ -30,6 +31,9 @@ class GradientReducer:
         self._comm, self._models, self._on_plain_backward = comm, models, on_plain_backward
         self._paused: Counter[nn.Module] = Counter()
         self._hooks: dict[int, RemovableHandle] = {}  # by the id of the parameter
+        # Which parameters were used can travel with the gradients, but to read that, the host has to wait for them.
+        has_own_line = type(comm.strategy).all_gather_bytes is not Strategy.all_gather_bytes
+        self._asks = comm.device.type != "cpu" and has_own_line
         self._inside = False
         self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
 
@@ -85,11 +89,15 @@ class GradientReducer:
             done = self._comm.strategy.backward(loss, offered or [each for each in due if each is not None], kwargs)
         finally:
             self._inside = False
-        self.reduce([each for owner in due if owner not in done for each in due[owner]], ask=len(trained) > 1)
+        self.reduce(
+            [each for owner in due if owner not in done for each in due[owner]], ask=len(trained) > 1 or self._asks
+        )
 
     def reduce_all(self, owners: Owners) -> None:
         trained = self.watch(owners)
-        self.reduce([each for parameters in trained.values() for each in parameters], ask=len(trained) > 1)
+        self.reduce(
+            [each for parameters in trained.values() for each in parameters], ask=len(trained) > 1 or self._asks
+        )
 
     def close(self) -> None:
         while self._hooks:
@@ -117,7 +125,7 @@ class GradientReducer:
             return
         parts = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters]
         # A mark for each parameter goes along: a gradient that no rank has must stay None, as in one process.
-        marks = parts[0].new_ones(len(have)) if all(have) else parts[0].new_tensor(have)
+        marks = parts[0].new_ones(len(have)) if all_used or all(have) else parts[0].new_tensor(have)
         *means, marks = self._comm.unpack(self._mean(self._comm.pack([*parts, marks])), [*parts, marks])
         # Reading the marks waits for the device, so a rank that knows the answer does not.
         used = [True] * len(have) if all_used or all(have) else (marks != 0).tolist()

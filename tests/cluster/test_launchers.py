@@ -27,6 +27,13 @@ def test_under_srun_a_failure_ends_the_job_with_its_cause(login, tmp_path, fault
     assert_ends_with_cause(tmp_path, fault, culprit, result.stdout)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "culprit"), [("raises", 1), ("is stopped", 0), ("is stopped", 1)])
+def test_it_does_on_gloo_too(login, tmp_path, fault, culprit):
+    words = ["srun", "-N", "2", "-n", "2", "python", faulty_script(tmp_path, fault, culprit, uses_with=True)]
+    assert_ends_with_cause(tmp_path, fault, culprit, login.run(*words, code=None, stderr=subprocess.STDOUT).stdout)
+
+
 SUBMITS = """
     import os, pathlib, subprocess, time, submitit, core
     from support import stint

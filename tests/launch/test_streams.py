@@ -80,12 +80,14 @@ def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
     assert [(each.returncode, each.stdout, each.stderr) for each in results] == [(0, "2\n", "")] * 2
 
 
-def test_a_steady_step_reads_nothing_and_the_process_is_left_tidy(tmp_path):
-    source = """
+@pytest.mark.parametrize("prepared", ["rt.prepare(*layers)", "rt.prepare(torch.nn.ModuleList(layers))"])
+def test_a_steady_step_with_an_idle_layer_reads_nothing_and_the_process_is_left_tidy(tmp_path, prepared):
+    source = f"""
         import os, torch, core, simccl
         torch.set_num_threads(64)
         with core.Runtime() as rt:
-            first, second = rt.prepare(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+            layers = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+            first, second = {prepared}
             optimizer = rt.prepare(torch.optim.SGD([*first.parameters(), *second.parameters()]))
             x, reads = rt.to_device(torch.ones(4, 2)), []
             for step in range(7):
