@@ -37,6 +37,7 @@ class Calls:
         self.moves_batches = (
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
+        self.follows_steps = self._lazy or self.precision.mixed is not None
         # The layers above listen here.
         self.on_inputs: Callable[[Any], None] | None = None
         self.on_zero_grad: Callable[[nn.Module], None] | None = None

@@ -13,6 +13,7 @@ from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards
 from core._model.view import unwrap
 from core._utils import compat
+from core._utils.references import TensorMap
 
 
 class Models:
@@ -26,7 +27,7 @@ class Models:
         self._comm, self.shards = comm, Shards(comm)
         # With its shards, by their place: between a forward and its backward a model shows whole stand-ins for them.
         self._models: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], Tensor]] = weakref.WeakKeyDictionary()
-        self._optimized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._optimized = TensorMap[None]()
         self._pinned: list[object] = []
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
@@ -47,14 +48,15 @@ class Models:
 
     def add_parameters(self, parameters: Iterable[Tensor], replace: bool = False) -> None:
         """Parameters that train whether or not a model holds them, such as a learnt temperature."""
-        added = {id(each): each for each in parameters}
+        added = list(parameters)
         if replace:
             self._optimized.clear()
-        self._optimized.update(added)
+        for parameter in added:
+            self._optimized[parameter] = None
         self._pin()
 
     def optimized(self) -> list[Tensor]:
-        return list(self._optimized.values())
+        return self._optimized.tensors()
 
     def parameters_in(self, model: nn.Module) -> list[Tensor]:
         shards = self._models.get(unwrap(model), {})
@@ -70,7 +72,7 @@ class Models:
         found: dict[nn.Module | None, list[Tensor]] = {}
         seen: set[int] = set()
         for owner in (*self._models, None):
-            parameters = self._optimized.values() if owner is None else self.parameters_in(owner)
+            parameters = self._optimized.tensors() if owner is None else self.parameters_in(owner)
             found[owner] = [each for each in parameters if id(each) not in seen]
             seen.update(map(id, found[owner]))
         return found
@@ -96,12 +98,12 @@ class Models:
         self._comm.broadcast_into([each.data for each in self.synced_buffers(self.modules())])
 
     def _pin(self) -> None:
-        self._pinned = [*self._models, *self._optimized.values()] if self._comm.world_size > 1 else []
+        self._pinned = [*self._models, *self._optimized.tensors()] if self._comm.world_size > 1 else []
 
     def release_dropped(self) -> None:
         """Forget what the script no longer holds. It is a collective."""
         models = [weakref.ref(each) for each in self._models]
-        parameters = [(weakref.ref(each), id(each) in self._optimized) for each in self.parameters()]
+        parameters = [(weakref.ref(each), each in self._optimized) for each in self.parameters()]
         owners = [{id(each) for each in self.parameters_in(model)} for model in self._models]
         self._pinned.clear()
         left: list[object] = [*(each() for each in models), *(each() for each, _ in parameters)]

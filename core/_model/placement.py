@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from core._distributed.shards import Shards
 from core._model.precision import Precision
 from core._utils import compat
+from core._utils.references import TensorMap, hold_strongly
 from core._utils.trees import map_tree
 
 # These options of an optimizer choose a kernel for the device at hand, and say nothing about the training.
@@ -42,12 +42,12 @@ class Placement:
     """Remembers which tensor took the place of which, for as long as something still holds the old one."""
 
     def __init__(self) -> None:
-        self._successors = WeakIdKeyDictionary()
+        self._successors = TensorMap[Tensor]()
 
     @property
     def has_replaced(self) -> bool:
         """Something still holds a tensor that has been replaced."""
-        return bool(self._successors)
+        return bool(self._successors.by_id)
 
     def current(self, tensor: Tensor) -> Tensor:
         while tensor in self._successors:
@@ -128,4 +128,5 @@ def move_loose(tensor: Tensor, device: torch.device, precision: Precision) -> No
         tensor.data = new
     except RuntimeError:  # the device has tensors of another kind
         new = nn.Parameter(new) if isinstance(tensor, nn.Parameter) else new
+        hold_strongly(tensor)
         torch.utils.swap_tensors(tensor, new.requires_grad_(tensor.requires_grad))

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from core._contracts.errors import CoreError, log
 from core._distributed.communicator import Communicator
@@ -19,6 +18,7 @@ from core._model.placement import Placement, move_loose, parameters_of
 from core._model.precision import Precision
 from core._model.view import is_prepared, make_view, unwrap
 from core._utils import compat
+from core._utils.references import TensorMap
 
 
 class Preparation:
@@ -26,7 +26,7 @@ class Preparation:
         self._comm, self._models, self._calls = comm, models, calls
         self._strategy, self._shards = comm.strategy, models.shards
         self.placement = Placement()
-        self._placed = WeakIdKeyDictionary()  # the parameters that need no preparing any more
+        self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
 
     def prepare_model(self, model: nn.Module) -> nn.Module:
         if model in self._models:
@@ -148,6 +148,7 @@ class Preparation:
             for optimizer in self._models.optimizers:
                 self.follow(optimizer)
         self._models.clear()
+        self._placed.clear()
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

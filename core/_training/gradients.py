@@ -20,6 +20,8 @@ from core._training.reducer import GradientReducer, Owners
 from core._training.scaling import LossScale
 from core._training.sets import GradientSet, Members, Sets, Stage, stamps_of
 
+_EMPTY = Stage.EMPTY  # looking up an enum's member takes as long as a call
+
 
 class Gradients:
     """Moves each set through its stages.
@@ -346,5 +348,5 @@ class Gradients:
 
     def stepped(self, own: Members) -> None:
         for one, members in own.items():
-            one.stage, one.count, one.overflow, one.zeroed = Stage.EMPTY, None, None, False
+            one.stage, one.count, one.overflow, one.zeroed = _EMPTY, None, None, False
             one.stamps = stamps_of(members, self._shards)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 import attrs
@@ -12,15 +12,22 @@ from torch import Tensor
 
 from core._distributed.shards import Shards, gradients_of
 from core._training.counts import Count
+from core._utils.references import TensorMap
 
-Stamps = dict[int, tuple[weakref.ref[Tensor], int]]
+Stamps = dict[int, tuple[Callable[[], Tensor | None], int]]
+
+
+def _holding(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
 
 
 def stamps_of(parameters: Iterable[Tensor], shards: Shards) -> Stamps:
-    stamps, version = {}, shards.version_of
+    stamps: Stamps = {}
+    version = shards.version_of
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            stamps[id(parameter)] = weakref.ref(grad), version(grad)
+            # torch may have to swap a subclass, which it refuses if that has a weak reference.
+            stamps[id(parameter)] = weakref.ref(grad) if type(grad) is Tensor else _holding(grad), version(grad)
     return stamps
 
 
@@ -90,7 +97,8 @@ class Sets:
 
     def __init__(self) -> None:
         self.rest = GradientSet()
-        self.by_parameter: dict[int, GradientSet] = {}  # by its id
+        self._set_of = TensorMap[GradientSet]()
+        self.by_parameter = self._set_of.by_id
         self.splits = 0
 
     def grouped(self, parameters: Iterable[Tensor]) -> Members:
@@ -98,6 +106,11 @@ class Sets:
         for parameter in parameters:
             found.setdefault(self.by_parameter.get(id(parameter), self.rest), []).append(parameter)
         return found
+
+    def clear(self) -> None:
+        for one in (self.rest, *self.by_parameter.values()):
+            one.stamps = {}
+        self._set_of.clear()
 
     def has_several(self) -> bool:
         """There are sets that may be stepped at different times."""
@@ -127,7 +140,5 @@ class Sets:
             count = next((one.count for one in siblings if one.size and one.count), None)
             new.count = count and attrs.evolve(count, base={})
         for parameter in members:
-            if id(parameter) not in self.by_parameter:
-                weakref.finalize(parameter, self.by_parameter.pop, id(parameter), None)
-            self.by_parameter[id(parameter)] = new
+            self._set_of[parameter] = new
         return new

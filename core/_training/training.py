@@ -100,6 +100,7 @@ class Training:
     def close(self, clean: bool) -> None:
         self._hooks.close()
         self.optimizers.close()
+        self._gradients.sets.clear()
         if self._gradients.reducer:
             self._gradients.reducer.close()
         if clean:
@@ -203,7 +204,8 @@ class Training:
 
     def _after_step(self, optimizer: Optimizer, own: Members) -> None:
         self._gradients.stepped(own)
-        self._calls.stepped()
+        if self._calls.follows_steps:
+            self._calls.stepped()
         self._has_stepped = True
         if not self._manages:
             return

@@ -251,3 +251,14 @@ def test_shards_in_the_wrong_place_name_the_cure(rt):
         torch.save(model.state_dict(), file.name)
         with pytest.raises(core.CoreError, match="one rank's rows of a sharded weight"):
             rt.load(file.name, {"model": model})
+
+
+@ranks.case(sizes=[2])
+def test_to_still_works_on_a_model_that_has_trained(rt):
+    """torch swaps the insides of each shard, which a weak reference of ours would forbid."""
+    model = rt.prepare(mlp())
+    optimizer = rt.prepare(torch.optim.SGD(model.parameters(), 0.1))
+    for _ in range(2):
+        rt.backward(model(torch.ones(2, 4, dtype=torch.float64)).mean())
+        rt.optimizer_step(optimizer)
+        assert model.to(rt.device) is model

@@ -256,3 +256,18 @@ def test_replicas_that_are_threads_hear_of_a_signal():
 def test_a_lone_save_is_reported(tmp_path):
     with pytest.raises(core.RankError, match=r"rank\(s\) \[1\] have not joined.*`save` included"):
         core.launch(lambda rt: rt.save(tmp_path, {}) if rt.is_global_zero else time.sleep(30), timeout=5, **REPLICAS)
+
+
+def train_a_loose_parameter(rt):
+    rt.close()
+    weight = nn.Parameter(torch.ones(1))
+    for _ in range(2):
+        with core.Runtime() as rt:
+            optimizer = rt.prepare(torch.optim.SGD([weight], 0.25))
+            rt.backward(weight.sum(), count=1)
+            rt.optimizer_step(optimizer)
+    return weight.device.type, weight.item()
+
+
+def test_a_parameter_of_no_model_moves_there_and_back_twice():
+    assert core.launch(train_a_loose_parameter) == [("cpu", 0.5)]
