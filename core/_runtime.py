@@ -29,7 +29,7 @@ from core._data.loader import Loader, Loaders
 from core._data.samples import Samples
 from core._data.tracker import BatchTracker
 from core._distributed.collectives import Collectives
-from core._distributed.failures import trace_failure
+from core._distributed.failures import trace_failure, uncaught_error
 from core._distributed.randomness import Randomness
 from core._distributed.start import select, start
 from core._distributed.stopping import Stopping
@@ -357,7 +357,7 @@ class Runtime:
             self._close(clean=False)
 
     def _close_at_exit(self) -> None:
-        if cause := self._fail(getattr(sys, "last_value", None)):
+        if cause := self._fail(uncaught_error()):
             builtins.print(cause, file=sys.stderr)
 
     def _begin(self, call: str, /, *details: Any, **options: Any) -> None:

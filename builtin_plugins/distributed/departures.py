@@ -53,7 +53,7 @@ class Departure:
 
 
 class Departures:
-    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, calls: Mapping[str, int]) -> None:
         self._rendezvous, self._rank, size = rendezvous, rank, len(rendezvous.hosts)
         self._known: dict[bool, tuple[Departure, float]] = {}  # the first failure, and the first orderly end
         family = socket.AF_INET6 if ":" in rendezvous.address else socket.AF_INET
@@ -64,6 +64,7 @@ class Departures:
             self._listener = socket.create_server((rendezvous.address, 0), family=family, backlog=size)
             _listeners.add(self._listener)
             place = list(self._listener.getsockname()[:2])
+        rendezvous.store.set(f"calls/{rank}", json.dumps(calls))
         rendezvous.store.set(f"alive/{rank}", json.dumps(place))
         for other in {(rank + 1) % size, rendezvous.server or 0} - {rank}:
             with contextlib.suppress(OSError, ValueError):  # then the timeout has to do
@@ -80,9 +81,10 @@ class Departures:
         for other in [other for other, line in self._lines.items() if is_closed(line)]:
             self._closed.add(other)
             store = None if other == self._rendezvous.server else store
-            self._learn(departure := self._last_words(other, store))
-            if store:
-                self._publish(store, departure)
+            if departure := self._last_words(other, store):
+                self._learn(departure)
+                if store:
+                    self._publish(store, departure)
         for is_failure in (True, False):
             if store and is_failure not in self._known and store.check([key := f"gone/{is_failure}"]):
                 self._learn(Departure(**json.loads(store.get(key))))
@@ -98,9 +100,11 @@ class Departures:
         if departure.rank != self._rank:
             self._known.setdefault(departure.is_failure, (departure, time.monotonic()))
 
-    def _last_words(self, other: int, store: dist.Store | None) -> Departure:
+    def _last_words(self, other: int, store: dist.Store | None) -> Departure | None:
         with contextlib.suppress(OSError, ValueError), self._lines.pop(other) as line, line.makefile() as words:
             return Departure(**json.load(words))
+        if self._rendezvous.is_launchers:  # which sees the exit code, and that may be 0
+            return None
         calls = json.loads(store.get(key)) if store and store.check([key := f"calls/{other}"]) else {}
         return Departure(other, calls, is_lost([other], self._rendezvous.hosts), is_failure=True)
 

@@ -59,7 +59,7 @@ class Watchdog:
         else:
             root = rendezvous.root.clone()  # type: ignore[attr-defined]
         self._job, self._store = dist.PrefixStore(rendezvous.job, root), dist.PrefixStore(rendezvous.prefix, root)
-        self._departures = Departures(rendezvous, self._rank) if returns_at_once else None
+        self._departures = Departures(rendezvous, self._rank, count_calls()) if returns_at_once else None
         self._main, self._calls, self._since = threading.get_ident(), count_calls(), time.monotonic()
         self._answered, self._checked, self._rounds, self._has_left = 0, False, 0, False
         self._cause: core.RankError | None = None

@@ -25,7 +25,7 @@ def _sign_of_others(variables: Variables) -> str | None:
 
 
 @core.hookimpl
-def detect_environment(environ: Mapping[str, str]) -> list[core.Offer | core.Decline]:
+def detect_environment(config: core.Config, environ: Mapping[str, str]) -> list[core.Offer | core.Decline]:
     answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, core.Environment, "this machine alone")]
     if sign := _sign_of_others(Variables(environ)):
         reason = (
@@ -33,5 +33,8 @@ def detect_environment(environ: Mapping[str, str]) -> list[core.Offer | core.Dec
             "Start `core run --nodes N --rendezvous HOST:PORT SCRIPT` on each machine, or set RANK, WORLD_SIZE, "
             "MASTER_ADDR and MASTER_PORT"
         )
-        answers.append(core.Decline("unknown", reason, warn=True))
+        answers.append(core.Decline("cluster", reason, warn=True))
+    elif not config.devices and (asked := environ.get("PET_NPROC_PER_NODE", "").strip()).isdecimal() and asked != "1":
+        reason = f"PET_NPROC_PER_NODE={asked} is for a launcher, and this process trains alone. Use `core run SCRIPT`"
+        answers.append(core.Decline("cluster", reason, warn=True))
     return answers

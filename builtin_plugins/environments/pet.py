@@ -22,6 +22,7 @@ class Pet(Launched):
         address, port = (
             variables.first(f"PET_{name}", name) or f"PET_{name}" for name in ("MASTER_ADDR", "MASTER_PORT")
         )
+        variables.number(_SIZE, least=1)
         variables.require(rank := variables.first(_RANK, "RANK") or _RANK, address, because=_SIZE)
         self.global_rank, self.world_size = variables.rank(rank, _SIZE)
         self.node_rank, self.job_id = self.global_rank, variables.text("PET_RDZV_ID") or ""

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -84,6 +85,13 @@ def ending(rank: int, exit_code: int) -> str:
         -signal.SIGABRT: " A back end does that when the ranks make different collective calls; --debug shows them.",
     }.get(exit_code, "")
     return f"{who} was killed by {names.get(-exit_code, f'signal {-exit_code}')}.{hint}"
+
+
+def uncaught_error() -> BaseException | None:
+    """At exit, the exception that has ended the script. An embedded console leaves those there that it has handled."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    outermost = error.__traceback__.tb_frame if error and error.__traceback__ else None
+    return error if outermost and (not outermost.f_back or _is_ours(outermost.f_code.co_filename)) else None
 
 
 def trace_failure(strategy: Strategy, error: BaseException | None) -> RankError | None:

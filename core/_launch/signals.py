@@ -19,6 +19,7 @@ from core._launch.reports import STOP_NOTE
 from core._utils.processes import STOP_SIGNALS
 
 GRACE = 120.0
+_ENDING = (signal.SIGHUP, signal.SIGQUIT)
 # A terminal or a scheduler signals every process. These are the seconds that it may take from one to the next, and
 # those within which the same signal again is a copy, as when the caller of `core.launch` passes its own on.
 _SPREAD, _COPY = 0.1, 1.0
@@ -38,14 +39,14 @@ def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
 
 def relayed() -> list[signal.Signals]:
     """Not those that `nohup` has told us to ignore."""
-    heeded = [sign for sign in (signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(sign) != signal.SIG_IGN]
+    heeded = [sign for sign in (*_ENDING, signal.SIGUSR2) if signal.getsignal(sign) != signal.SIG_IGN]
     return [*STOP_SIGNALS, signal.SIGINT, *heeded]
 
 
 def begin_rank(folder: str | None, signs: list[signal.Signals]) -> None:
     """Put Python's own handlers back. With the job's folder, note there each signal that the rank handles."""
     if threading.current_thread() is threading.main_thread():
-        for sign in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT):
+        for sign in (*STOP_SIGNALS, *_ENDING, signal.SIGUSR2):
             signal.signal(sign, signal.SIG_DFL if sign in signs else signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if folder:
@@ -71,7 +72,7 @@ class Relay:
         _send(sign, [rank for rank in ranks if not self._has_had(rank, sign)])
         if sign == signal.SIGINT:
             raise KeyboardInterrupt
-        if sign not in STOP_SIGNALS or (is_first_stop and not ranks):
+        if sign in _ENDING or (is_first_stop and not ranks):
             raise SystemExit(128 + sign)
         if is_first_stop:
             timer = threading.Timer(self._grace, self._expire, [sign])

@@ -80,6 +80,16 @@ def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
     assert [(each.returncode, each.stdout, each.stderr) for each in results] == [(0, "2\n", "")] * 2
 
 
+def test_a_handled_error_or_a_hasty_exit_does_not_end_a_rank_that_works_on(tmp_path):
+    source = """
+        import code, os, time, core
+        (rt := core.Runtime()).barrier()
+        [lambda: time.sleep(12) or print("saved"), lambda: code.InteractiveInterpreter().runsource("1/0"),
+         lambda: time.sleep(1) or os._exit(0)][rt.global_rank]()
+    """
+    assert "saved" in run("core", "run", "--devices", 3, write(tmp_path / "train.py", source), env=LIKE_NCCL).stdout
+
+
 @pytest.mark.parametrize("prepared", ["rt.prepare(*layers)", "rt.prepare(torch.nn.ModuleList(layers))"])
 def test_a_steady_step_with_an_idle_layer_reads_nothing_and_the_process_is_left_tidy(tmp_path, prepared):
     source = f"""

@@ -56,6 +56,7 @@ COUNTS = """
         ("core run --devices 2 train.py 2", signal.SIGINT, os.killpg),
         ("core run --devices 2 train.py 2", signal.SIGINT, os.kill),
         ("core run --devices 2 train.py 15", signal.SIGTERM, os.killpg),
+        ("core run --devices 2 train.py 12", signal.SIGUSR2, os.kill),
         ("python train.py", signal.SIGINT, os.killpg),
     ],
 )

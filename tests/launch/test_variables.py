@@ -48,6 +48,7 @@ def test_a_flag_beats_torchruns_variable_and_an_unknown_one_is_named(tmp_path):
         ("NODE_RANK=1", "NODE_RANK=1 says that this process is one of several"),
         ("AWS_BATCH_JOB_NUM_NODES= 4", "trains alone"),
         ("PET_NNODES=2:4", "trains alone.*core run"),
+        ("PET_NPROC_PER_NODE=2", "trains alone.*core run"),
         ("CORE_DEVICE=2", "CORE_DEVICE is not a variable.*CORE_DEVICES"),
         ("core_precision=64", "Did you mean CORE_PRECISION"),
         ("CORE_MAX_RESTARTS=2", "--max-restarts"),

@@ -10,6 +10,7 @@
 The bytes travel through gloo, on the stream's thread.
 """
 
+import contextlib
 import os
 import queue
 import sys
@@ -157,8 +158,9 @@ class Group(dist.ProcessGroup):
     def shutdown(self):
         stream.wait()
         peers = [f"calls/{rank}" for rank in range(self.size())]
-        while any(self.store.add(peer, 0) > self.calls for peer in peers):
-            time.sleep(0.05)
+        with contextlib.suppress(RuntimeError):  # the store has gone with rank 0
+            while any(self.store.add(peer, 0) > self.calls for peer in peers):
+                time.sleep(0.05)
 
     def abort(self):
         stream.is_aborted = True
