@@ -15,8 +15,8 @@ with {context}:
             time.sleep(0.5)
             pathlib.Path(__file__).with_name("failed").touch()
             {fault}
+        rt.all_reduce(model(torch.ones(2)).sum()).item()  # on a GPU, the wait is in the read
         rt.backward(model(torch.ones(2)).sum())
-        model.weight.grad.sum().item()
 """
 FAULTS = {
     "raises": ("raise ValueError('bad batch')", r"ValueError: bad batch"),

@@ -96,6 +96,12 @@ class Departures:
                 return core.RankError(self._known.get(True, (departure,))[0].text, departure.rank)
         return None
 
+    def first_known(self) -> core.RankError | None:
+        """For a rank that has lost a connection, and cannot ask the store."""
+        self.cause(None, {})
+        departure = self._known[max(self._known)][0] if self._known else None  # a failure comes first
+        return core.RankError(departure.text, departure.rank) if departure else None
+
     def _learn(self, departure: Departure) -> None:
         if departure.rank != self._rank:
             self._known.setdefault(departure.is_failure, (departure, time.monotonic()))

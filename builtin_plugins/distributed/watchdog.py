@@ -164,9 +164,15 @@ class Watchdog:
         self._job.set("silent", json.dumps(silent))
         report = core.RankError(*found)
         if is_ours := self._job.compare_set("hang", "", pack(report)).decode() == pack(report):
-            self._store.add("roll", 1)
-            time.sleep(5 * self._pause)  # the others end first, so that this is the last thing on the screen
-            self._say(report)
+            if self._rendezvous.server is None or self._environment.name == "mpi":  # the first exit ends all ranks
+                self._say(report)
+                time.sleep(5 * self._pause)
+                self._store.add("roll", 1)
+                time.sleep(2 * self._pause)
+            else:  # the others end first, so that this is the last thing on the screen
+                self._store.add("roll", 1)
+                time.sleep(5 * self._pause)
+                self._say(report)
         self._exit(has_silent_ranks=is_ours and bool(silent))
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
@@ -188,6 +194,8 @@ class Watchdog:
                     self._cause = unpack(self._store, "cause")
                     if rendezvous.server == self._rank:
                         time.sleep(2 * self._pause)
+        if not self._cause and is_effect and self._departures:
+            self._cause = self._departures.first_known()
         if not self._cause and is_effect and rendezvous.server is not None:
             text = f"Lost rank {rendezvous.server} on {rendezvous.hosts[rendezvous.server]}"
             self._cause = core.RankError(f"{text}: it has ended early, or was killed.", rendezvous.server)

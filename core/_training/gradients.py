@@ -53,8 +53,9 @@ class Gradients:
         """Parameters of which we hear only now, when they may have their gradients."""
         known = set(map(id, self._models.parameters()))
         new = [each for each in parameters if id(each) not in known and each.grad is not None]
+        if self.counts or self.loss_scale:
+            self.survey()  # a new set takes over the history of others, which has to be up to date
         if new and (self.counts or self.loss_scale):
-            self.survey()
             rest, count = self.sets.rest, self.sets.rest.count
             self._shards.multiply(gradients_of(new), rest.scale / self._last_scale)
             rest.stamps = rest.stamps | stamps_of(new, self._shards)

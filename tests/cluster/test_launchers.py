@@ -62,6 +62,7 @@ SUBMITS = """
 """
 
 
+@pytest.mark.slow
 def test_a_job_of_submitit_is_requeued_and_goes_on(login, tmp_path):
     login.run("python", write(tmp_path / "submit.py", SUBMITS), cwd=tmp_path, env=HELPERS)
     [expected] = core.launch(stint, tmp_path / "whole", 2)
@@ -94,6 +95,7 @@ RAY = """
 QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": 0, "AWS_EC2_METADATA_DISABLED": "true", "GLOO_SOCKET_IFNAME": "lo", **HELPERS}
 
 
+@pytest.mark.slow
 def test_ray_train_matches_one_process(hosts, tmp_path):
     hosts[0].run("python", write(tmp_path / "fit.py", RAY), cwd=tmp_path, env=QUIET_RAY)
     [expected] = core.launch(stint, tmp_path / "whole", 2)

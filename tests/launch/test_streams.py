@@ -63,6 +63,7 @@ def test_without_a_launcher_every_rank_ends_with_the_cause(tmp_path, fault, culp
         assert_ends_with_cause(tmp_path, fault, culprit, result.stderr)
 
 
+@slow
 def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
     source = """
         import time, core
@@ -80,6 +81,7 @@ def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
     assert [(each.returncode, each.stdout, each.stderr) for each in results] == [(0, "2\n", "")] * 2
 
 
+@slow
 def test_a_handled_error_or_a_hasty_exit_does_not_end_a_rank_that_works_on(tmp_path):
     source = """
         import code, os, time, core

@@ -375,3 +375,17 @@ def test_zeros_from_before_the_first_count_are_no_gradients(rt):
         return whole(first.state_dict())
 
     assert_same(run(False), run(True))
+
+
+@ranks.case
+def test_a_layer_that_is_added_after_a_zeroing_by_hand_does_not_count_the_dropped_call(rt):
+    model, reference, [(ours, all_)] = mlp(), mlp(), batches(rt, 1)
+    model, optimizer = rt.prepare(model, SGD(model.parameters(), 0.1))
+    rt.backward(plain_loss(model, *ours), count=2)
+    for parameter in model.parameters():
+        parameter.grad = None
+    model[2], reference[2] = mlp(1)[2], mlp(1)[2]
+    optimizer.add_param_group({"params": model[2].parameters()})
+    rt.backward(plain_loss(model, *ours), count=2)
+    plain_loss(reference, *all_).backward()
+    assert_same(model[2].weight.grad, reference[2].weight.grad)
