@@ -189,7 +189,8 @@ class Runtime:
                 over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
             **kwargs: For `Tensor.backward`.
         """
-        self._check_open()
+        if self._closed:
+            self._check_open()
         self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
@@ -209,7 +210,8 @@ class Runtime:
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> StepResult:
         """Step once, with averaged gradients. The optimizer sees a closure's loss as the mean over all ranks."""
-        self._check_open()
+        if self._closed:
+            self._check_open()
         return self._training.step(optimizer, closure, kwargs)
 
     def mark_step(self) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from weakref import ref
 
 import attrs
 from attrs import define, field
@@ -27,7 +27,7 @@ def stamps_of(parameters: Iterable[Tensor], shards: Shards) -> Stamps:
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
             # torch may have to swap a subclass, which it refuses if that has a weak reference.
-            stamps[id(parameter)] = weakref.ref(grad) if type(grad) is Tensor else _holding(grad), version(grad)
+            stamps[id(parameter)] = ref(grad) if type(grad) is Tensor else _holding(grad), version(grad)
     return stamps
 
 

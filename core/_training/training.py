@@ -207,8 +207,10 @@ class Training:
         if self._calls.follows_steps:
             self._calls.stepped()
         self._has_stepped = True
-        if not self._manages:
-            return
+        if self._manages:
+            self._count_step(optimizer)
+
+    def _count_step(self, optimizer: Optimizer) -> None:
         record = self.optimizers[optimizer]
         if self._replicas and self._is_due(record):
             self._randomness.compare_seeds()
