@@ -58,7 +58,9 @@ class Replica:
         parts = self.exchange(next(group for group in groups if self.rank in group), op, numbers)
         join = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "mul": torch.mul}[op]
         self.begun += 1
-        return real("sum", functools.reduce(join, parts).to(tensor.device), scale, [], pin_layout)
+        result = functools.reduce(join, parts)
+        wide = result.float() if result.element_size() == 2 else result  # the CPU runtime lacks the half precisions
+        return real("sum", wide.to(tensor.device), scale, [], pin_layout).to(tensor.dtype)
 
     def exchange(self, members, op, numbers):
         self.turns[name := "-".join(map(str, members))] += 1
