@@ -83,7 +83,7 @@ class Reference(Objects):
     def zero(self, optimizer, how):
         super().zero(optimizer, how)
         self.has_dropped_count |= "by hand" in how and self.is_counting()
-        self.excused |= {BY_HAND} if self.is_counting() and not self.setup.prepared else set()
+        self.excused |= {BY_HAND, BETWEEN} if self.is_counting() and not self.setup.prepared else set()
         for parameter in self.held(optimizer):
             self.means.pop(parameter, None)
         self.filled -= set(self.held(optimizer))
