@@ -93,6 +93,7 @@ def test_torchrun_may_show_each_rank_one_device(tmp_path):
     assert run("torchrun", *words, env={"CUDA_VISIBLE_DEVICES": "0,1"}).stdout == "[0, 1]\n"
 
 
+@pytest.mark.slow
 def test_two_jobs_whose_ids_give_one_port_do_not_meet_and_another_program_does_not_stop_them(tmp_path):
     def tasks(job):
         shared = {"SLURM_JOB_ID": job, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "here"}

@@ -17,6 +17,7 @@ def test_it_uses_mps_for_one_device_and_the_cpu_for_more(words, chosen):
     assert [each["name"] for each in listing["accelerators"] if each["chosen"]] == [chosen]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["python", "core run --devices 2"])
 def test_the_example_trains(command):
     result = run(*command.split(), DIGITS, "--epochs", 2, env=MAC)

@@ -79,6 +79,7 @@ def test_a_group_whose_size_does_not_divide_the_replicas_is_refused_on_a_tpu(mac
         strategy.new_group((0, 1, 2))
 
 
+@pytest.mark.slow
 def test_a_backward_before_the_runtime_works_under_core_run_and_else_names_the_cure(tmp_path):
     source = """
         import torch, core

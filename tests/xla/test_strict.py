@@ -24,11 +24,12 @@ def tpu(tmp_path):
     return on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chips", "strategy", "env"),
     [
         (2, "xla_parallel", {}),
-        pytest.param(4, "xla_parallel", {}, marks=pytest.mark.slow),
+        (4, "xla_parallel", {}),
         (2, "xla_spmd", {"CPU_NUM_DEVICES": 2}),
     ],
 )
@@ -101,6 +102,7 @@ def test_the_double_sees_a_collective_that_runs_twice_or_not_everywhere(tpu, bod
     assert message in tpu(2, *REPLICAS, source=source, code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_hang_is_reported(tpu):
     source = "import time, core\nrt = core.Runtime(timeout=8)\ntime.sleep(99) if rt.global_rank else rt.barrier()"
     error = tpu(2, *REPLICAS, source=source, code=1, timeout=90).stderr
