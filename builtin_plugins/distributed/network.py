@@ -72,16 +72,14 @@ def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
 
 def serve_job(host: str, ports: Sequence[int], job: str, timeout: float) -> dist.TCPStore:
     """A store on the first of the ports that is free, which says whose it is."""
-    for port in ports:
-        try:
-            store = serve_store(host, port, timeout)
-        except OSError:
-            if port == ports[-1]:
-                raise
-        else:
-            store.set(_OWNER, job)
-            return store
-    raise AssertionError("There is at least one port.")
+    try:
+        store = serve_store(host, ports[0], timeout)
+    except OSError:
+        if len(ports) == 1:
+            raise
+        return serve_job(host, ports[1:], job, timeout)
+    store.set(_OWNER, job)
+    return store
 
 
 def reach_job(

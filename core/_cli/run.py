@@ -32,11 +32,11 @@ def main(arguments: argparse.Namespace) -> int:
     if (devices := inherited.pop("devices", None)) and not resolve(settings, os.environ).devices:
         settings |= parse_settings({"devices": devices.value}, lambda *_: devices.written)
     selection = Selection(resolve(settings, os.environ), os.environ).choose(launching=True)
-    given = [name for name in inherited if getattr(arguments, name) is not None]
-    usable = {name: each.value for name, each in inherited.items() if name in selection.strategy.launch_options}
-    if selection.environment.world_size > 1 or {"nodes", "rendezvous"} & {*options, *given}:
-        usable = {name: value for name, value in usable.items() if name not in ("nodes", "rendezvous")}
-    usable = {name: value for name, value in usable.items() if name not in given}
+    decided = {name for name in inherited if getattr(arguments, name) is not None}
+    if selection.environment.world_size > 1 or {"nodes", "rendezvous"} & {*options, *decided}:
+        decided |= {"nodes", "rendezvous"}
+    undecided = set(selection.strategy.launch_options) - decided
+    usable = {name: each.value for name, each in inherited.items() if name in undecided}
     options = _job_options(usable, lambda name, _: inherited[name].written) | options
     selection.joins_machines = "nodes" in options
     if selection.environment.world_size == 1 and ("nodes" in options) != ("rendezvous" in options):
