@@ -3,6 +3,7 @@
 import re
 import time
 
+import pytest
 from support import write
 
 SOURCE = """
@@ -28,6 +29,15 @@ FAULTS = {
     "ends": ("raise SystemExit", r"The Runtime of rank {culprit} on \S+ has closed"),
 }
 TIMEOUT = 8
+
+
+def cases(quick):
+    """Each fault on either rank, with and without `with`. All but the `quick` ones are slow tests."""
+    every = [(fault, culprit, uses_with) for fault in FAULTS for culprit in (0, 1) for uses_with in (True, False)]
+    return pytest.mark.parametrize(
+        ("fault", "culprit", "uses_with"),
+        [pytest.param(*each, marks=[pytest.mark.slow] * (each not in quick)) for each in every],
+    )
 
 
 def faulty_script(folder, fault, culprit, uses_with):

@@ -6,20 +6,15 @@ import subprocess
 
 import pytest
 import torch
-from faults import FAULTS, assert_ends_with_cause, faulty_script
+from faults import assert_ends_with_cause, cases, faulty_script
 from support import LIKE_NCCL, ROOT, assert_same, stint, write
 
 import core
 
-QUICK = [("raises", 1, False), ("is killed", 1, True), ("is stopped", 0, True)]
-EVERY = [(fault, culprit, uses_with) for fault in FAULTS for culprit in (0, 1) for uses_with in (True, False)]
 HELPERS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 
-@pytest.mark.parametrize(
-    ("fault", "culprit", "uses_with"),
-    [pytest.param(*each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in EVERY],
-)
+@cases([("raises", 1, False), ("is killed", 1, True), ("is stopped", 0, True)])
 def test_under_srun_a_failure_ends_the_job_with_its_cause(login, tmp_path, fault, culprit, uses_with):
     words = ["srun", "-N", "2", "-n", "2", "python", faulty_script(tmp_path, fault, culprit, uses_with)]
     result = login.run(*words, env=LIKE_NCCL, code=None, stderr=subprocess.STDOUT)

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from faults import FAULTS, assert_ends_with_cause, faulty_script
+from faults import assert_ends_with_cause, cases, faulty_script
 from support import LIKE_NCCL, by_hand, run, write
 
 slow = pytest.mark.slow
@@ -16,13 +16,6 @@ def test_the_double_behaves_as_nccl_does_and_conforms():
     assert [each["problem"] for each in report["checks"] if not each["passed"]] == []
     seen = [report["observed"][name] for name in ("backend", "calls_return_at_once", "takes_cpu_tensors")]
     assert seen == ["simccl", True, False]
-
-
-def cases(quick):
-    every = [(fault, culprit, uses_with) for fault in FAULTS for culprit in (0, 1) for uses_with in (True, False)]
-    return pytest.mark.parametrize(
-        ("fault", "culprit", "uses_with"), [pytest.param(*each, marks=[slow] * (each not in quick)) for each in every]
-    )
 
 
 @cases([("raises", 1, False), ("is stopped", 1, True), ("ends", 0, True)])
