@@ -65,16 +65,18 @@ bench: .venv-bench/.ready .venv-xla/.ready
 clean:
 	rm -rf .venv .venv-* build dist site
 
-# $(call environment,what pip installs besides core)
+# $(call environment,what pip installs besides core,what it installs after that)
 define environment
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(1) -e .
+	$(if $(2),$(@D)/bin/pip install --quiet $(2))
 	touch $@
 endef
 PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/pyproject.toml)
 
+# timm comes without torchvision, whose wheels do not fit every build of torch.
 .venv/.ready: $(PROJECTS)
-	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt)
+	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt,--no-deps timm)
 
 # torch_xla needs the torch of its own version. The oldest pluggy that we support is tested here too.
 .venv-xla/.ready: $(PROJECTS)

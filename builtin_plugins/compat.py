@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -42,11 +42,137 @@ def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
     return handlers
 
 
-def edits_of_lists() -> list[Any]:
-    """The operators with which torch scales and clamps many gradients at once."""
+def operators_on_lists() -> list[Any]:
+    """Those with which torch's optimizers and its clipping work on many tensors at once, each one alone."""
     aten = torch.ops.aten
-    scaling = [aten._foreach_mul_.Tensor, aten._foreach_div_.Tensor]
-    return [*scaling, aten._foreach_clamp_min_.Scalar, aten._foreach_clamp_max_.Scalar]
+    kinds = "add sub mul div lerp addcmul addcdiv sqrt rsqrt pow neg abs sign reciprocal maximum minimum copy zero"
+    names = [f"_foreach_{name}{end}" for name in f"{kinds} clamp_min clamp_max norm".split() for end in ("", "_")]
+    names += [f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
+    found = [getattr(aten, name) for name in names if hasattr(aten, name)]
+    every = [getattr(operator, each) for operator in found for each in operator.overloads()]
+    return [each for each in every if str(each._schema.arguments[0].type) == "List[Tensor]"]
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """`DTensor.to_local()` outside autograd, at a tenth of the cost."""
+    local: Tensor = tensor._local_tensor
+    return local
+
+
+def waited_for(tensor: Tensor) -> Tensor:
+    """A plain tensor, in place of one whose collective may still run."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor, wait_tensor
+
+    return wait_tensor(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def forget_meshes() -> None:
+    """DTensor's caches would hand a later runtime an equal mesh, whose process groups have ended."""
+    from torch.distributed.tensor import DTensor, _redistribute
+
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+    getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
+
+
+def root_of(mesh: Any) -> Any:
+    """The mesh that this one is a slice of."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)
+
+
+def module_hooks(module: torch.nn.Module) -> list[MutableMapping[int, Any]]:
+    kinds = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
+    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
+
+
+def _fsdp_groups(block: Any) -> list[Any]:
+    state = block._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+def shards_of(block: Any) -> list[Tensor]:
+    """The parameters that `fully_shard` has taken for this block itself."""
+    return [each.sharded_param for group in _fsdp_groups(block) for each in group.fsdp_params]
+
+
+def data_meshes_of(block: Any) -> list[Any]:
+    return [group.mesh_info.mesh for group in _fsdp_groups(block)]
+
+
+def is_fsdp_attribute(name: str) -> bool:
+    """`fully_shard` keeps its state under this name in a module."""
+    return name.startswith("__composable_api")
+
+
+def run_before_fsdp(block: Any, handle: Any) -> None:
+    """Move the newest forward hook to just before that of `fully_shard`."""
+    hooks, theirs = block._forward_hooks, getattr(block._get_fsdp_state()._post_forward_hook_handle, "id", None)
+    for key in list(hooks)[list(hooks).index(theirs) if theirs in hooks else 0 :]:
+        if key != handle.id:
+            hooks.move_to_end(key)
+
+
+def tensors_that_fsdp_sees(output: Any) -> Sequence[Tensor]:
+    """Those in a block's output whose gradients make `fully_shard` gather the weights."""
+    from torch.distributed.fsdp import _common_utils
+
+    find = getattr(_common_utils, "collect_grad_tensors", tree_leaves)
+    return [each for each in find(output) if isinstance(each, Tensor) and each.requires_grad]
+
+
+@contextlib.contextmanager
+def neither_freed_nor_reduced(block: Any) -> Iterator[None]:
+    """Meanwhile the block keeps its gathered weights, and their gradients."""
+    for group in _fsdp_groups(block):
+        group.reshard = group.post_backward = lambda *_: None
+    try:
+        yield
+    finally:
+        for group in _fsdp_groups(block):
+            del group.reshard, group.post_backward
+
+
+def reduce_and_free(block: Any) -> None:
+    for group in _fsdp_groups(block):
+        group.post_backward()
+
+
+def never_free(block: Any) -> None:
+    """The memory of the block's gathered weights stays, so a graph that has saved them can run at any time."""
+    for group in _fsdp_groups(block):
+        for each in group.fsdp_params:
+            each.free_unsharded_param = lambda: None
+
+
+def expect_end_of_backward(root: Any) -> None:
+    """From a hook: have `fully_shard` finish this backward, though none of its own hooks may run."""
+    root._get_fsdp_state()._register_root_post_backward_final_callback()
+
+
+@contextlib.contextmanager
+def before_each_backward(check: Callable[[Sequence[Any]], None]) -> Iterator[None]:
+    """Show `check` the `inputs` of each `backward` and `autograd.grad`, however those were imported."""
+    original = torch.autograd._engine_run_backward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        check(args[4])
+        return original(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = original
 
 
 def current_backward() -> int:

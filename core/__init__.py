@@ -9,7 +9,7 @@ from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, CoreWarning, RankError
 from core._contracts.hookspecs import hookimpl
 from core._contracts.strategy import Strategy
-from core._contracts.values import Decline, Group, Job, Offer, StepResult
+from core._contracts.values import Decline, Group, Job, Layout, Offer, StepResult
 
 __all__ = [
     "Accelerator",
@@ -20,6 +20,7 @@ __all__ = [
     "Environment",
     "Group",
     "Job",
+    "Layout",
     "Offer",
     "RankError",
     "Runtime",

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -37,12 +37,18 @@ from core._model import view
 from core._model.calls import Calls
 from core._model.marker import StepMarker
 from core._model.models import Models
+from core._model.plans import Plan
 from core._model.preparation import Preparation
+from core._model.same_data import SameData
+from core._model.unsharded import Unsharded
 from core._plugins.routing import route
 from core._training.gradients import Gradients
 from core._training.preparing import prepare
 from core._training.replicas import Replicas
 from core._training.training import Training
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
@@ -58,6 +64,8 @@ class Runtime:
         strategy: The same, for the strategy.
         environment: The same, for the environment.
         devices: A count or a list of indices, for each machine. Unset, it is what the launcher started, or 1.
+        mesh: How all devices share the work, as the sizes of the axes `replicate` (whole copies), `shard` (weights are
+            gathered for use) and `tensor` (a layer's work is split). One may be -1, and one that is left out is 1.
         precision: `32` (the default), `64`, `bf16-mixed`, `16-mixed`, `bf16-true` or `16-true`.
         seed: Seeds Python, NumPy and torch. All ranks draw alike until training starts, and apart from then on.
         memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
@@ -79,6 +87,10 @@ class Runtime:
         local_rank: This rank, among those of its machine.
         node_rank: The index of this machine.
         world_size: The number of ranks.
+        data_rank: Which part of each global batch this rank reads. The ranks of a tensor group read the same.
+        data_world_size: The number of those parts.
+        data_group: This rank and one for each other part, as the `group` of a collective. `None` if that is all ranks.
+        mesh: torch's `DeviceMesh` with all three axes, if `mesh` was given and the strategy has one. Else `None`.
     """
 
     def __init__(
@@ -88,6 +100,7 @@ class Runtime:
         strategy: str | None = None,
         environment: str | None = None,
         devices: int | Sequence[int] | str | None = None,
+        mesh: Mapping[str, int] | str | None = None,
         precision: str | int | None = None,
         seed: int | None = None,
         memory_format: str | torch.memory_format | None = None,
@@ -98,7 +111,8 @@ class Runtime:
     ) -> None:
         selection, notices = select({name: value for name, value in locals().items() if name != "self"})
         gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
-        comm = start(selection, notices)
+        groups = start(selection, notices)
+        comm = groups.world
 
         self.accelerator: Accelerator = selection.accelerator
         self.strategy: Strategy = selection.strategy
@@ -109,21 +123,28 @@ class Runtime:
         self.local_rank: int = self.environment.local_rank
         self.node_rank: int = self.environment.node_rank
         self.world_size: int = comm.world_size
+        self.data_rank: int = groups.data.rank
+        self.data_world_size: int = groups.data.world_size
+        self.data_group: Group | None = groups.data.group
+        self.mesh: DeviceMesh | None = self.strategy.mesh
 
         self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
-        randomness, models, tracker = Randomness(selection.config.seed, comm), Models(comm), BatchTracker(comm)
+        randomness = Randomness(selection.config.seed, groups)
+        models, tracker = Models(groups.model), BatchTracker(groups)
         calls = self._calls = Calls(models.shards, self.strategy, randomness, self._marker)
-        preparation = self._preparation = Preparation(comm, models, calls)
-        self._collectives = Collectives(comm, partial(gather, self))
-        self._samples = Samples(self._collectives, tracker)
-        self._loaders = Loaders(comm, calls, self._marker, randomness, tracker, models)
-        gradients = Gradients(comm, models, tracker)
-        replicas = Replicas(comm, models, calls, tracker) if self.is_distributed else None
+        same_data = SameData(groups.same_data, calls, randomness) if groups.same_data.world_size > 1 else None
+        preparation = self._preparation = Preparation(comm, models, calls, same_data)
+        self._unsharded = Unsharded(groups.model, models, randomness, self._marker, same_data)
+        self._collectives = Collectives(comm, partial(gather, self), groups.same_data.world_size)
+        self._samples = Samples(self._collectives, tracker, groups.data)
+        self._loaders = Loaders(groups, calls, self._marker, randomness, tracker, models)
+        gradients = Gradients(groups, models, tracker)
+        replicas = Replicas(groups, models, calls, tracker) if groups.model.world_size > 1 else None
         self._training = Training(
-            comm, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
+            groups, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
         )
         self._parts = Parts(
-            comm, models, preparation, gradients, self._training, self._loaders, randomness, self._marker
+            groups, models, preparation, gradients, self._training, self._loaders, randomness, self._marker
         )
         self._closed, self._process = False, os.getpid()
         atexit.register(self._close_at_exit)
@@ -146,10 +167,12 @@ class Runtime:
     @overload
     def prepare(self, only: DataLoader[Any], /, *, shard: Shard = True) -> Loader: ...
     @overload
-    def prepare(self, only: T, /, *, shard: Shard = True) -> T: ...
+    def prepare(self, only: T, /, *, shard: Shard = True, plan: Plan = None) -> T: ...
     @overload
-    def prepare(self, first: Any, second: Any, /, *others: Any, shard: Shard = True) -> tuple[Any, ...]: ...
-    def prepare(self, *objects: Any, shard: Shard = True) -> Any:
+    def prepare(
+        self, first: Any, second: Any, /, *others: Any, shard: Shard = True, plan: Plan = None
+    ) -> tuple[Any, ...]: ...
+    def prepare(self, *objects: Any, shard: Shard = True, plan: Plan = None) -> Any:
         """Make models, optimizers and loaders ready for this run. Every rank has to call it alike.
 
         A model is moved and cast in place, and gets rank 0's weights; use the object that is returned. An optimizer
@@ -160,12 +183,24 @@ class Runtime:
             *objects: Any of these, in any order.
             shard: For loaders. With `False`, every rank gets every batch. `"already"` says that the data is split by
                 rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` finds that out.
+            plan: For models. A map from paths such as `"layers.*.up"` to `"column"`, `"row"`, `"whole"` or torch's
+                `ParallelStyle` says how to split layers along the mesh's tensor axis, and is ignored without one. By
+                default a transformers model has its own. `"whole"` in place of a map keeps a model unsharded.
 
         Returns:
             The prepared objects, in order. For one object, that object.
         """
-        self._check_open()
-        return self._marker.flush(prepare(objects, shard, self._preparation, self._training, self._loaders))
+        self._check_sharded("prepare")
+        return self._marker.flush(prepare(objects, shard, plan, self._preparation, self._training, self._loaders))
+
+    def unsharded(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Inside it, a prepared model is a plain one with whole weights, under any strategy.
+
+        Every rank has to enter it. There a rank may use the model alone, as for `save_pretrained`. What it writes to
+        the weights is kept, on all ranks. Training, saving and loading belong outside it.
+        """
+        self._begin("unsharded")
+        return self._unsharded.around(model)
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         """The plain module inside a prepared or compiled model. The two share their weights."""
@@ -189,8 +224,8 @@ class Runtime:
                 over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
             **kwargs: For `Tensor.backward`.
         """
-        if self._closed:
-            self._check_open()
+        if self._closed or self._unsharded.models:
+            self._check_sharded("backward")
         self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
@@ -203,15 +238,15 @@ class Runtime:
         Returns:
             Their norm before clipping.
         """
-        self._check_open()
+        self._check_sharded("clip_grad_norm")
         return self._training.clip(model, max_norm)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> StepResult:
         """Step once, with averaged gradients. The optimizer sees a closure's loss as the mean over all ranks."""
-        if self._closed:
-            self._check_open()
+        if self._closed or self._unsharded.models:
+            self._check_sharded("optimizer_step")
         return self._training.step(optimizer, closure, kwargs)
 
     def mark_step(self) -> None:
@@ -303,6 +338,7 @@ class Runtime:
         Raises:
             CoreError: On every rank, if any of them failed.
         """
+        self._check_sharded("save")
         self._begin("save")
         save(self._parts, path, state)
 
@@ -318,6 +354,7 @@ class Runtime:
         Raises:
             CoreError: On every rank, before anything has changed, if the checkpoint is damaged or does not fit.
         """
+        self._check_sharded("load")
         self._begin("load")
         load(self._parts, path, state)
 
@@ -369,6 +406,11 @@ class Runtime:
     def _check_open(self) -> None:
         if self._closed:
             raise CoreError("This Runtime is closed. Keep the call inside its `with` block, or make a new Runtime.")
+
+    def _check_sharded(self, call: str) -> None:
+        self._check_open()
+        if self._unsharded.models:
+            raise CoreError(f"rt.{call} works on the shards, so it cannot run inside rt.unsharded. Call it afterwards.")
 
     def __enter__(self) -> Runtime:
         self._check_open()

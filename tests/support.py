@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import shutil
 import socket
@@ -98,8 +99,9 @@ class Ranks:
         for label, variant in variants.items():
             self.cases[function.__name__, label] = function, sizes or self.sizes, settings, variant
 
-        @pytest.mark.parametrize("label", variants)
-        @pytest.mark.parametrize("size", sizes or self.sizes)
+        runs = [(size, label) for label in variants for size in sizes or self.sizes]
+
+        @pytest.mark.parametrize(("size", "label"), [run for run in runs if _fits(run[0], run, variants[run[1]])])
         def test(size, label):
             for rank, outcomes in enumerate(self.results(size)):
                 assert not outcomes[function.__name__, label], f"rank {rank}:\n{outcomes[function.__name__, label]}"
@@ -116,14 +118,20 @@ class Ranks:
             return [dict.fromkeys(self.cases, str(error))]
 
 
+def _fits(size, sizes, variant):
+    """A variant with a mesh runs on as many ranks as that has."""
+    needed = math.prod(core.Config(mesh=variant["mesh"]).mesh.values()) if "mesh" in variant else size
+    return size in sizes and (needed == size or (needed < 0 and size % needed == 0))
+
+
 def _run_cases(outer, module, name):
     ranks = getattr(__import__(module), name).ranks
     outer.close()
     outcomes = {}
     for key, (function, sizes, settings, variant) in ranks.cases.items():
-        if outer.world_size not in sizes:
+        if not _fits(outer.world_size, sizes, variant):
             continue
-        ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy")}
+        ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy", "mesh")}
         theirs = {name: value for name, value in variant.items() if name not in ours}
         try:
             with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **ranks.defaults, **settings, **ours}) as rt:
@@ -167,22 +175,23 @@ def assert_same(ours, theirs, atol=1e-9):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=atol, check_device=False)
 
 
-def assert_parity(rt, model, data=None, loss=plain_loss, optimizer=adamw, epochs=2, batch=2, atol=1e-9):
+def assert_parity(rt, model, data=None, loss=plain_loss, optimizer=adamw, epochs=2, batch=2, atol=1e-9, plan=None):
     """Train through `rt`, and in plain PyTorch on batches as large as all ranks' together."""
     data = regression(13) if data is None else data
     reference = deepcopy(model)
     theirs = optimizer(reference.parameters())
-    model, ours, loader = rt.prepare(model, optimizer(model.parameters()), DataLoader(data, batch))
+    model, ours, loader = rt.prepare(model, optimizer(model.parameters()), DataLoader(data, batch), plan=plan)
     for _ in range(epochs):
         for x, y in loader:
             rt.backward(loss(model, x, y))
             rt.optimizer_step(ours)
             ours.zero_grad()
-        for x, y in DataLoader(data, batch * rt.world_size):
+        for x, y in DataLoader(data, batch * rt.data_world_size):
             loss(reference, x, y).backward()
             theirs.step()
             theirs.zero_grad()
-    assert_same(whole(model.state_dict()), reference.state_dict(), atol)
+    with rt.unsharded(model):
+        assert_same(model.state_dict(), reference.state_dict(), atol)
     return model
 
 

@@ -6,6 +6,7 @@ gloo hands each call to a thread of its own, which takes ten times as long as th
 from __future__ import annotations
 
 import socket
+from collections import Counter
 
 import torch.distributed as dist
 
@@ -17,7 +18,8 @@ MOST_BYTES = 4096  # all ranks send before any reads, so it has to fit into a so
 
 class Lines:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self.calls, self._size = 0, size
+        self.calls: Counter[str] = Counter()  # by group
+        self._rank, self._all = rank, tuple(range(size))
         self._peers: dict[int, socket.socket] = {}
         with socket.create_server((LOOPBACK, 0), backlog=size) as listener:
             listener.settimeout(timeout)
@@ -32,19 +34,20 @@ class Lines:
         for line in self._peers.values():
             line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
-    def all_gather(self, data: bytes) -> list[bytes]:
-        self.calls += 1
-        rows, length = [data] * self._size, len(data).to_bytes(2, "big")
+    def all_gather(self, data: bytes, ranks: tuple[int, ...] | None) -> list[bytes]:
+        self.calls[f"lines {ranks}" if ranks else "lines"] += 1
+        rows, length = dict.fromkeys(ranks or self._all, data), len(data).to_bytes(2, "big")
+        peers = [(rank, self._peers[rank]) for rank in rows if rank != self._rank]
         try:
-            for line in self._peers.values():
+            for _, line in peers:
                 line.sendall(length + data)
-            for rank, line in self._peers.items():
+            for rank, line in peers:
                 if _receive(line, 2) != length:
                     raise RuntimeError(f"Rank {rank} makes another collective call than this one. --debug shows them.")
                 rows[rank] = _receive(line, len(data))
         except OSError as error:  # in the words of the back ends, by which a lost rank is known
             raise RuntimeError(f"Failed to recv from another rank: {error}") from None
-        return rows
+        return list(rows.values())
 
     def close(self) -> None:
         while self._peers:

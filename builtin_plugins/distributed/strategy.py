@@ -51,6 +51,9 @@ class ProcessGroupStrategy(core.Strategy):
                 undo.callback(core.Strategy.teardown, self)
 
             self._world = World(self, bind)
+            undo.callback(self._world.leave)
+            if self.config.mesh and not self.accelerator.collectives_on_cpu:
+                self.mesh = self._world.device_mesh(self.config.mesh)
             undo.pop_all()
         self._free_threads = limit_threads(self.environment)  # each rank of a GPU would take all cores
 
@@ -58,6 +61,7 @@ class ProcessGroupStrategy(core.Strategy):
         return self._world.share_failure(failure, is_effect)
 
     def teardown(self) -> None:
+        self.mesh = None
         self._world.leave()
         self._free_threads()
         super().teardown()
@@ -77,5 +81,5 @@ class ProcessGroupStrategy(core.Strategy):
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         return self._world.all_to_all(tensor, group)
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        return self._world.all_gather_bytes(data)
+    def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
+        return self._world.all_gather_bytes(data, group)

@@ -6,7 +6,7 @@ import functools
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 import core
 from builtin_plugins import compat
@@ -37,9 +38,9 @@ class World:
         accelerator, environment = strategy.accelerator, strategy.environment
         self._size, self._staged = environment.world_size, accelerator.collectives_on_cpu
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
-        self._groups: list[Any] = []
+        self._groups: dict[tuple[tuple[int, ...], str | None], Any] = {}  # by their ranks and back end
         self._has_failed = False
-        self._hosts: Any = None  # a group for the CPU, if the world's own is for devices
+        self._is_for_devices = False  # so each group has a second one, of gloo, for what the hosts exchange
         self._lines: Lines | None = None
         self._interface: str | None = None
         self._gather_all: Callable[[Tensor, Tensor], Any] | None = None
@@ -81,13 +82,14 @@ class World:
 
     def _count_calls(self) -> dict[str, int]:
         try:
-            return compat.count_collectives() | {"lines": self._lines.calls if self._lines else 0}
+            return compat.count_collectives() | {"lines": 0, **(self._lines.calls if self._lines else {})}
         except (RuntimeError, AttributeError):  # a back end that keeps no count never looks idle
             return {"now": time.monotonic_ns()}
 
     def _join_hosts(self) -> None:
         if self._size > 1 and dist.get_backend() != "gloo":
-            self._hosts = self.new_group(tuple(range(self._size)), "gloo")
+            self._is_for_devices = True
+            self._group(tuple(range(self._size)), "gloo")
 
     def _adopt(self, strategy: core.Strategy) -> None:
         environment = strategy.environment
@@ -116,7 +118,7 @@ class World:
         return self.watchdog.share_failure(failure, is_effect) if self.watchdog and not self._adopted else None
 
     def leave(self) -> None:
-        self._gather_all = self._hosts = None
+        self._gather_all = None
         watchdog, self.watchdog = self.watchdog, None
         # The ranks may go on with an adopted group, so what this one has begun so far would mislead.
         with watchdog.leaving({} if self._adopted else self._count_calls()) if watchdog else nullcontext():
@@ -126,16 +128,30 @@ class World:
             if dist.is_initialized() and is_failing and not self._adopted and not self._is_gloo:
                 compat.abort_groups()  # an orderly end would wait for ranks that are stuck in a collective
             elif dist.is_initialized():
-                for group in self._groups if self._adopted else [None]:
+                ours = [group for (ranks, _), group in self._groups.items() if dist.get_rank() in ranks]
+                for group in ours if self._adopted else [None]:
                     dist.destroy_process_group(group)
         self._groups.clear()
 
-    def new_group(self, ranks: tuple[int, ...], backend: str | None = None) -> object:
-        with listening_on(self._interface):
-            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
-        if dist.get_rank() in ranks:
-            self._groups.append(group)
-        return group
+    def _group(self, ranks: tuple[int, ...], backend: str | None = None) -> Any:
+        if (ranks, backend) not in self._groups:
+            with listening_on(self._interface):
+                self._groups[ranks, backend] = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+        return self._groups[ranks, backend]
+
+    def new_group(self, ranks: tuple[int, ...]) -> object:
+        if self._is_for_devices:
+            self._group(ranks, "gloo")
+        return self._group(ranks)
+
+    def device_mesh(self, sizes: Mapping[str, int]) -> DeviceMesh:
+        """Its groups are ours, so they have the run's timeout and network interface, and end with it."""
+        grid, ours = torch.arange(self._size, device="cpu").reshape(*sizes.values()), []
+        for axis, size in enumerate(sizes.values()):
+            for ranks in map(tuple, grid.movedim(axis, -1).reshape(-1, size).tolist()):
+                group = self._group(ranks)
+                ours += [group] * (dist.get_rank() in ranks)
+        return DeviceMesh.from_group(ours, self._device.type, grid, mesh_dim_names=tuple(sizes))
 
     def _out(self, tensor: Tensor) -> Tensor:
         if not self._staged and tensor.dtype in _CARRIED and not tensor.is_neg():
@@ -155,15 +171,18 @@ class World:
             _gather_into(received, sent, group.handle if group else None)
         return (received if sent is tensor else self._back(received, tensor.dtype)).view(ranks, -1)
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+    def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
         if self._lines and len(data) <= MOST_BYTES:
-            return self._lines.all_gather(data)
-        rows = bytearray(len(data) * self._size)
+            return self._lines.all_gather(data, group.ranks if group else None)
+        ranks = group.ranks if group else tuple(range(self._size))
+        rows = bytearray(len(data) * len(ranks))
         sent, received = (torch.frombuffer(each, dtype=torch.uint8) for each in (bytearray(data), rows))
-        if self._gather_all:
+        if self._gather_all and not group:
             self._gather_all(received, sent).wait()
         else:
-            _gather_into(received, sent, self._hosts)
+            _gather_into(
+                received, sent, self._groups[ranks, "gloo"] if self._is_for_devices else group and group.handle
+            )
         return [bytes(rows[start : start + len(data)]) for start in range(0, len(rows), len(data))]
 
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:

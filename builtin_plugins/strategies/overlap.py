@@ -109,6 +109,6 @@ class Overlap:
         have = bytes(parameter.grad is not None for parameter in self._parameters)
         if idle := [each for position, each in enumerate(self._parameters) if position not in self._fired]:
             torch.autograd.backward(idle, list(map(torch.zeros_like, idle)))
-        for parameter, *used in zip(self._parameters, *self._strategy.all_gather_bytes(have), strict=True):
+        for parameter, *used in zip(self._parameters, *self._strategy.all_gather_bytes(have, None), strict=True):
             if not any(used):  # as in one process
                 parameter.grad = None

@@ -10,6 +10,7 @@ from attrs import frozen
 from core._contracts.errors import CoreError, describe
 from core._data.loader import Loaders
 from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness
 from core._model.marker import StepMarker
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 @frozen
 class Parts:
-    comm: Communicator
+    groups: Groups
     models: Models
     preparation: Preparation
     gradients: Gradients
@@ -31,6 +32,10 @@ class Parts:
     loaders: Loaders
     randomness: Randomness
     marker: StepMarker
+
+    @property
+    def comm(self) -> Communicator:
+        return self.groups.world
 
     def together(self, failure: str, step: Callable[[], T]) -> list[T]:
         """Run `step` on every rank, and return all results. If it raises anywhere, raise everywhere."""

@@ -95,7 +95,7 @@ class _Saving:
             return {"state": weights}, None if parts.comm.strategy.syncs_buffers else own
         if kind == "optimizer":
             shared = {"parameters": Optimizers(parts).describe(item), "state": item.state_dict()}
-            unused = record_of(parts.gradients, parameters_of(item), parts.models.shards)
+            unused = record_of(parts.gradients, parameters_of(item))
             return (shared, unused) if self._is_local else (shared | {"unused": unused}, None)
         if kind in ("loader", "generator"):
             return {}, item.state_dict() if kind == "loader" else item.get_state()

@@ -19,6 +19,7 @@ _SETTINGS_HELP = {
     "strategy": ("NAME", "use this strategy in place of the best one"),
     "environment": ("NAME", "use this environment in place of the detected one"),
     "devices": ("N", "how many devices of each machine, or their indices: 0,2"),
+    "mesh": ("AXES", "how all devices share the work: replicate=2,shard=-1,tensor=2"),
     "precision": ("P", ", ".join(PRECISIONS)),
     "seed": ("N", "seed Python, NumPy and torch"),
     "memory_format": ("F", ", ".join(MEMORY_FORMATS)),

@@ -31,7 +31,9 @@ def main(arguments: argparse.Namespace) -> int:
     settings = dict(arguments.flags)
     if (devices := inherited.pop("devices", None)) and not resolve(settings, os.environ).devices:
         settings |= parse_settings({"devices": devices.value}, lambda *_: devices.written)
-    selection = Selection(resolve(settings, os.environ), os.environ).choose(launching=True)
+    selection = Selection(resolve(settings, os.environ), os.environ)
+    selection.joins_machines = "nodes" in options or "nodes" in inherited
+    selection.choose(launching=True)
     decided = {name for name in inherited if getattr(arguments, name) is not None}
     if selection.environment.world_size > 1 or {"nodes", "rendezvous"} & {*options, *decided}:
         decided |= {"nodes", "rendezvous"}

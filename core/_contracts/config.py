@@ -13,6 +13,7 @@ import attrs
 from attrs import field, frozen
 
 from core._contracts.errors import UsageError, nearest, suggest
+from core._contracts.mesh import parse_mesh, written
 
 PRECISIONS = ("32", "64", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 # How other libraries spell them.
@@ -125,12 +126,16 @@ def _plugins(value: object) -> tuple[object, ...]:
 
 @frozen(kw_only=True)
 class Config:
-    """`Runtime`'s settings, checked and in one spelling. `None` leaves the choice to the plugins."""
+    """`Runtime`'s settings, checked and in one spelling. `None` leaves the choice to the plugins.
+
+    A `mesh` has all three axes. In what a strategy is given, a size has taken the place of -1, except in the launcher.
+    """
 
     accelerator: str | None = _setting("accelerator", _name)
     strategy: str | None = _setting("strategy", _name)
     environment: str | None = _setting("environment", _name)
     devices: int | tuple[int, ...] | None = _setting("devices", _devices)
+    mesh: Mapping[str, int] | None = _setting("mesh", parse_mesh)
     precision: str = _setting("precision", _one_of(*PRECISIONS), "32")
     seed: int | None = _setting("seed", _seed)
     memory_format: str | None = _setting("memory_format", _one_of(*MEMORY_FORMATS))
@@ -153,6 +158,8 @@ def flag(name: str, value: object = None) -> str:
     """A setting as one types it after `core run`."""
     if isinstance(value, tuple):
         value = ",".join(map(str, value)) + "," * (len(value) == 1)
+    elif isinstance(value, Mapping):
+        value = written(value)
     return f"--{name.replace('_', '-')}" + ("" if value is None or isinstance(value, bool) else f" {value}")
 
 
@@ -170,8 +177,8 @@ def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
     return messages
 
 
-def parse_settings(given: Mapping[str, Any], written: Callable[[str, Any], str] | None = None) -> dict[str, Any]:
-    """Check the settings that are set. `written` spells one as the user did, for the error."""
+def parse_settings(given: Mapping[str, Any], spelt: Callable[[str, Any], str] | None = None) -> dict[str, Any]:
+    """Check the settings that are set. `spelt` gives one as the user did, for the error."""
     parsed = {}
     for name, value in given.items():
         if name not in SETTINGS:
@@ -180,7 +187,7 @@ def parse_settings(given: Mapping[str, Any], written: Callable[[str, Any], str] 
             try:
                 parsed[name] = getattr(Config(**{name: value}), name)
             except _Invalid as error:
-                raise UsageError(f"{written(name, value)} is not valid. {error.cure}" if written else error) from None
+                raise UsageError(f"{spelt(name, value)} is not valid. {error.cure}" if spelt else error) from None
     return parsed
 
 

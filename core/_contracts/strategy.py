@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from core._contracts.config import Launch, flag
 from core._contracts.errors import CoreError, RankError, UsageError
+from core._contracts.values import Layout
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.nn import Module
+    from torch.optim import Optimizer
 
     from core import Accelerator, Config, Environment, Group, Job
 
@@ -27,17 +31,21 @@ class Strategy:
     Attributes:
         name: The offer's name. Filled in if left empty.
         device: This rank's device, from `setup` on.
-        devices_per_rank: How many devices one rank drives. Its batches are that many times as large.
+        axes: The axes of a mesh that it can serve. It is set aside where `config.mesh` needs another.
+        mesh: torch's mesh for `config.mesh`, from `setup` on, if the strategy has one.
+        devices_per_rank: How many devices one rank drives.
         ranks_share_process: Ranks are threads, so they share the host's random generators.
         instead_of_threads: The strategy to recommend for what threads cannot do.
         syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
         launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
-        shards_models: A rank holds some rows of each weight, and the strategy averages their gradients itself.
-            Write `shard_of`, and shard in `prepare_model` and `shard_block`.
+        shards_models: A rank holds a part of each weight, and the strategy averages those gradients itself.
+            Write `local_shard`, and shard in `prepare_model` and `shard_block`.
     """
 
     name: str = ""
     device: torch.device
+    axes: Collection[str] = ("replicate",)
+    mesh: DeviceMesh | None = None
     devices_per_rank: int = 1
     ranks_share_process: bool = False
     instead_of_threads: str = "another strategy"
@@ -111,6 +119,26 @@ class Strategy:
         """
         return None
 
+    def layout(self) -> Layout:
+        """Which ranks read different data, and which train one model. Asked once, after `setup`; alike on all ranks.
+
+        By default all train one model, and neighbours along the mesh's tensor axis read the same data.
+        """
+        ranks, tensor = self.environment.world_size, self.config.mesh["tensor"] if self.config.mesh else 1
+        return Layout(
+            data=tuple(rank // max(1, tensor // self.devices_per_rank) for rank in range(ranks)),
+            model=(0,) * ranks,
+            batches_per_rank=max(1, self.devices_per_rank // tensor),
+        )
+
+    def use_plan(self, model: Module, plan: Mapping[str, Any] | None) -> None:
+        """Take note of how to split a model along the tensor axis. Called before its `blocks` are asked for.
+
+        `plan` maps the full path of a `Linear` or an `Embedding` to `"column"` or `"row"`, and any path to an object
+        of the user's. Its sizes divide. `None` asks to keep the model whole; with `shards_models` the runtime does
+        that itself, by showing the strategy no more of this model.
+        """
+
     def prepare_model(self, model: Module) -> Module:
         """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""
         return model
@@ -123,8 +151,42 @@ class Strategy:
         """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
 
     def shard_of(self, tensor: Tensor) -> tuple[Tensor, int] | None:
-        """This rank's rows of a sharded tensor, in its own memory, and the first one's index. `None` for any other."""
+        """This rank's rows of a sharded tensor, in its own memory, and the first one's index. `None` for any other.
+
+        It is a short way to write `local_shard`, where no two ranks hold the same rows.
+        """
         return None
+
+    def local_shard(self, tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
+        """This rank's boxes of a sharded tensor, and whether they are the copy that counts. `None` for any other.
+
+        A box is a plain tensor in the sharded one's own memory, with the index at which it starts in each dimension.
+        Of the ranks that hold the same boxes exactly one counts, so that a norm has each number once.
+        """
+        if (found := self.shard_of(tensor)) is None:
+            return None
+        rows, first = found
+        return [(rows, (first, *[0] * rows.dim())[: rows.dim()])], True
+
+    def suspend_sharding(self, model: Module) -> AbstractContextManager[Any]:
+        """Inside it, the model's calls run no collective. `Runtime.unsharded` then puts whole weights into it."""
+        return nullcontext()
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        """Change an optimizer in place, or hook into it. Called again whenever its parameters may have changed.
+
+        torch's kernels for many tensors take plain ones or sharded ones, so the default turns them off for a mixture.
+        """
+        for group in optimizer.param_groups if self.shards_models else ():
+            if len({self.local_shard(each) is None for each in group["params"]}) > 1:
+                group.update({option: False for option in ("foreach", "fused") if option in group})
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """Plain values and tensors of the strategy's own, the same on all ranks. Each checkpoint holds them."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Called when an optimizer has been loaded. `state` is empty if another strategy wrote the checkpoint."""
 
     def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """What to call for a public method of a prepared model, such as `generate`. It may need whole weights."""
@@ -138,10 +200,17 @@ class Strategy:
         """Run `loss.backward(**kwargs)`, when there are several ranks.
 
         The gradients of `models` are to be averaged over the ranks. Return those for which you did that on the way,
-        the same on every rank; the runtime averages the rest with `all_reduce`.
+        the same on every rank; the rest go to `reduce_gradients`.
         """
         loss.backward(**kwargs)
         return ()
+
+    def reduce_gradients(self, parameters: Sequence[Tensor], group: Group | None) -> bool:
+        """Set each `.grad` to its mean over `group`, and return `True`. `False` leaves that to the runtime.
+
+        The parameters are whole and dense, and each has a gradient. One that has been averaged already may come again.
+        """
+        return False
 
     def new_group(self, ranks: tuple[int, ...]) -> object:
         """Make the `handle` of a `Group`. Every rank calls this, members or not."""
@@ -167,15 +236,15 @@ class Strategy:
         rows = self.all_gather(tensor, group)
         return rows.reshape(len(rows), len(rows), -1)[:, group.ranks.index(rank) if group else rank].reshape(-1)
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        """Every rank's `data`, in rank order. All have the same length, which is small and never 0.
+    def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
+        """Every member's `data`, in rank order. All have the same length, which is small and never 0.
 
         The ranks agree on their next step with it. The default goes through the device, and so waits for all that the
         device was asked to do. If the hosts have a line of their own, use that.
         """
         import torch
 
-        rows = self.all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device), None)
+        rows = self.all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device), group)
         return [bytes(row) for row in rows.cpu().tolist()]
 
     def barrier(self) -> None:

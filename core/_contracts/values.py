@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from attrs import field, frozen, validators
@@ -14,6 +15,10 @@ def _name(value: str) -> str:
     if not isinstance(value, str) or value.strip().lower() in ("", "auto"):
         raise ValueError(f"a name must be a string other than '' and 'auto', not {value!r}")
     return value.strip().lower()
+
+
+def _numbers(values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, values))
 
 
 @frozen
@@ -97,3 +102,23 @@ class Job:
     rendezvous: tuple[str, int] | None = None
     max_restarts: int = 0
     log_dir: str | None = None
+
+
+@frozen(kw_only=True)
+class Layout:
+    """How a strategy divides the work among the ranks. `data` and `model` hold a number for each global rank.
+
+    Gradients are averaged over the ranks that train one model and read different data. Four ranks of `ddp` have
+    `data=(0, 1, 2, 3), model=(0, 0, 0, 0)`. With a tensor axis of 2, `data` is `(0, 0, 1, 1)`. Under local SGD,
+    `model` is `(0, 1, 2, 3)`.
+
+    Attributes:
+        data: Which part of each global batch a rank reads. Ranks with one number also share their random stream.
+        model: Ranks with one number hold copies or shards of one set of weights, which the runtime keeps equal.
+            Between different numbers a step exchanges nothing, and a checkpoint holds the weights of each.
+        batches_per_rank: How many times `batch_size` a rank reads, if it drives several replicas.
+    """
+
+    data: tuple[int, ...] = field(converter=_numbers)
+    model: tuple[int, ...] = field(converter=_numbers)
+    batches_per_rank: int = field(default=1, validator=[validators.instance_of(int), validators.gt(0)])

@@ -21,7 +21,7 @@ from core._data.order import Share
 from core._data.progress import Progress, Reading
 from core._data.streams import CURE, StreamReader
 from core._data.tracker import BatchTracker, Pass, Split
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness, shared_by_threads
 from core._model.calls import Calls
@@ -34,7 +34,7 @@ from core._utils.seeds import derive
 class Loaders:
     """Prepares a runtime's loaders, and holds the parts of it that they use."""
 
-    comm: Communicator
+    groups: Groups
     calls: Calls
     marker: StepMarker
     randomness: Randomness
@@ -64,12 +64,14 @@ class Loader:
     """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
 
     def __init__(self, loader: DataLoader[Any], loaders: Loaders, shard: Shard) -> None:
-        comm, is_stream = loaders.comm, isinstance(loader.dataset, IterableDataset)
+        comm, is_stream = loaders.groups.data, isinstance(loader.dataset, IterableDataset)
         self._loader, self._loaders, self._shard = loader, loaders, shard
         is_cut = shard and (is_stream or shard != "already")
-        self._share = Share(*((comm.rank, comm.world_size) if is_cut else (0, 1)), comm.strategy.devices_per_rank)
+        self._share = Share(
+            *((comm.rank, comm.world_size) if is_cut else (0, 1)), loaders.groups.layout.batches_per_rank
+        )
         self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm)
-        if loader.num_workers > 1 and not loader.in_order and comm.rank == 0:
+        if loader.num_workers > 1 and not loader.in_order and comm.is_global_zero:
             warn(
                 "A prepared loader keeps its batches in order, though in_order=False: the ranks' batches have to "
                 "belong together, and a checkpoint has to know which have been used. For slow samples, raise "
@@ -84,7 +86,7 @@ class Loader:
     def _agree(self, earlier: Progress | None) -> tuple[int, str, int]:
         """Rank 0's seed for the order, this loader's family, and its number in that."""
         loaders, loader, shard = self._loaders, self._loader, self._shard
-        comm, given = loaders.comm, loaders.comm.strategy.config.seed
+        comm, given = loaders.groups.world, loaders.groups.world.strategy.config.seed
         seed, source = derive(torch.initial_seed() if given is None else given), None
         if isinstance(generator := getattr(loader.sampler, "generator", None) or loader.generator, torch.Generator):
             loaders.generators += [] if generator in loaders.generators else [generator]
@@ -96,9 +98,10 @@ class Loader:
         if not shard and (given is not None or not self._reader.is_random):
             return seed, family, number  # one rank alone may prepare this
         dataset = loader.dataset
-        subset = derive(list(map(int, dataset.indices))) if self._share.ranks > 1 and type(dataset) is Subset else None
+        is_shared = self._share.ranks > 1 or (shard in (True, "same") and comm.world_size > 1)
+        subset = derive(list(map(int, dataset.indices))) if is_shared and type(dataset) is Subset else None
         rows = gather_objects(comm, (seed, number, self._reader.size(), subset))
-        for rank, (*_, size, subset) in enumerate(rows if self._share.ranks > 1 else ()):
+        for rank, (*_, size, subset) in enumerate(rows if is_shared else ()):
             if size != rows[0][2]:
                 raise CoreError(
                     f"A loader's sampler has {rows[0][2]} entries on rank 0 but {size} on rank {rank}. Give every rank "
@@ -161,7 +164,8 @@ class Loader:
 
     def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
         loaders, current, exhausted = self._loaders, Pass(), False
-        comm, tracker, lazy = loaders.comm, loaders.tracker, loaders.comm.strategy.accelerator.lazy
+        comm, tracker = loaders.groups.data, loaders.tracker
+        lazy = comm.strategy.accelerator.lazy
         sharded, lone = bool(self._shard), ExitStack()
         current.cure = (
             f" Or the iterable dataset differs by rank. {CURE}" if isinstance(self._reader, StreamReader) else ""
@@ -203,7 +207,7 @@ class Loader:
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A lazy device computes while the host goes on, so the next batch is sent to it early."""
         calls = self._loaders.calls
-        ahead = int(self._loaders.comm.strategy.accelerator.lazy)
+        ahead = int(self._loaders.groups.world.strategy.accelerator.lazy)
         ready: deque[Batch] = deque()
         for batch in batches:
             content = calls.to_device(batch.content)

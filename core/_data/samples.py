@@ -9,6 +9,7 @@ from torch import Tensor
 from core._contracts.errors import CoreError
 from core._data.tracker import BatchTracker, Split
 from core._distributed.collectives import Collectives, as_tensor
+from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._utils.trees import flatten, unflatten
 
@@ -39,8 +40,8 @@ def _holds_columns(items: Any, size: int) -> bool:
 
 
 class Samples:
-    def __init__(self, collectives: Collectives, tracker: BatchTracker) -> None:
-        self._collectives, self._tracker, self._comm = collectives, tracker, collectives.comm
+    def __init__(self, collectives: Collectives, tracker: BatchTracker, data: Communicator) -> None:
+        self._collectives, self._tracker, self._comm = collectives, tracker, data
         self._were_columns: dict[int, bool] = {}
 
     def gather(self, tree: Any) -> Any:
@@ -79,7 +80,9 @@ class Samples:
         if split and not split.sizes[self._comm.rank]:
             leaves = [leaf[:0] if isinstance(leaf, Tensor) else [] for leaf in leaves]
         tensors = iter(
-            self._collectives.gather_tensors([each for each in leaves if not _is_list(each)], None, False, 0)
+            self._collectives.gather_tensors(
+                [each for each in leaves if not _is_list(each)], self._comm.group, False, 0
+            )
         )
         lists = [leaf for leaf in leaves if _is_list(leaf)]
         parts = zip(*gather_objects(self._comm, lists), strict=True) if lists else iter(())

@@ -185,11 +185,11 @@ class StreamReader:
         self._kind.fill_(SAME if is_same else OWN)
         name = type(self._loader.dataset).__name__
         log("%s is taken to %s", name, "be the same on all ranks" if is_same else "split itself by rank")
-        if not is_same and self._comm.rank == 0:
+        if not is_same and self._comm.is_global_zero:
             warn(
                 f"{name} yields other samples on each rank, so it is taken to split itself, and is not split again. "
                 f"If it only shuffles, seed its generator alike on all ranks. {CURE}"
             )
-        elif not is_whole and self._comm.rank == 0:
+        elif not is_whole and self._comm.is_global_zero:
             warn(f"The samples of {name} cannot be pickled, so the ranks cannot compare them, and split it. {CURE}")
         return (first.popleft() for _ in range(len(first)))

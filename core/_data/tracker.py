@@ -9,20 +9,22 @@ from attrs import define, field, frozen
 
 from core._contracts.errors import CoreError, warn
 from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 
 _CURE = "Use each batch before you fetch the next, from one loader at a time, or set drop_last=True."
 
 
 @frozen(cache_hash=True)
 class Split:
-    """How many samples of one global batch each rank has. A rank with 0 holds a filler."""
+    """How many samples of one global batch each data rank has. A rank with 0 holds a filler."""
 
     sizes: tuple[int, ...]
     replicated: bool = False
 
-    def weight(self, rank: int) -> float:
-        """What makes the plain mean over the ranks equal the mean over the samples."""
-        return self.sizes[rank] * len(self.sizes) / total if (total := sum(self.sizes)) else 1.0
+    def weight(self, rank: int, among: Sequence[int]) -> float:
+        """What makes the plain mean over the ranks `among` equal the mean over their samples."""
+        total = sum(self.sizes) if len(among) == len(self.sizes) else sum(self.sizes[each] for each in among)
+        return self.sizes[rank] * len(among) / total if total else float(not any(self.sizes))
 
     @property
     def fillers(self) -> tuple[int, ...]:
@@ -58,8 +60,8 @@ class BatchTracker:
     candidates are split differently; then nothing is guessed, and the user is told once.
     """
 
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, groups: Groups) -> None:
+        self._groups, self._comm = groups, groups.data
         self._passes: list[Pass] = []
         self._trained: list[Pass] = []
         self._weight = 1.0
@@ -90,7 +92,7 @@ class BatchTracker:
         if fresh:
             candidates = {split for each in fresh for split in _candidates(each, each.trains_ahead)}
             if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
-                self._weight = candidates.pop().weight(self._comm.rank)
+                self._weight = candidates.pop().weight(self._comm.rank, self._groups.parts)
             else:
                 self._weight = 1.0
                 effect = "a filler may be counted" if counted else "the ranks weigh equally"
@@ -101,7 +103,7 @@ class BatchTracker:
                 if not counted:
                     self._tell_of_rows(each)
         if check_order:
-            self._check_order(self._trained)
+            self._check_order(self._trained, self._groups.model)
         return self._weight
 
     def unweighted(self, unless_trained: bool = False) -> None:
@@ -125,7 +127,7 @@ class BatchTracker:
             latest.unused = 0
             return latest.last
         passes = [each for each in self._passes if each.unused or each is latest]
-        self._check_order(passes)
+        self._check_order(passes, self._groups.world)
         candidates = {split for each in passes for split in _candidates(each, each.reads_ahead)}
         latest.unused, latest.evaluates = 0, True
         if len({split.fillers for split in candidates}) > 1:
@@ -137,12 +139,12 @@ class BatchTracker:
         self._tell("gather_samples", "so a filler may be counted as a sample")
         return None
 
-    def _check_order(self, passes: Sequence[Pass]) -> None:
+    def _check_order(self, passes: Sequence[Pass], comm: Communicator) -> None:
         """Once for each pass, at a call that is a collective anyway: a loader itself may be used by one rank alone."""
         for each in passes:
             if each.open and each.order is not None:
                 order, each.order = each.order, None
-                if any(row != [order] for row in self._comm.gather_integers([order])):
+                if any(row != [order] for row in comm.gather_integers([order])):
                     raise CoreError(
                         "The ranks read a prepared loader in different orders, so samples would be lost and repeated. "
                         "Either some ranks have made more passes over it than others (each `iter(loader)` starts an "
@@ -155,13 +157,13 @@ class BatchTracker:
             self._told.add("rows")
             rows, dealt = current.rows
             warn(
-                f"Rank {self._comm.rank}'s batch has {rows} row(s) for its {dealt} samples, as if collate_fn had "
-                "dropped some, so its loss weighs too much. Say what the loss is the mean of: "
+                f"Rank {self._groups.world.rank}'s batch has {rows} row(s) for its {dealt} samples, as if "
+                "collate_fn had dropped some, so its loss weighs too much. Say what the loss is the mean of: "
                 "rt.backward(loss, count=len(x))."
             )
 
     def _tell(self, call: str, effect: str) -> None:
-        if call not in self._told and self._comm.rank == 0:
+        if call not in self._told and self._comm.is_global_zero:
             self._told.add(call)
             warn(
                 f"Several batches were fetched before this {call}, and they are not split alike among the ranks. "

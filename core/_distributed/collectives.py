@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from core._contracts.errors import CoreError
+from core._contracts.errors import CoreError, warn
 from core._contracts.values import Group
 from core._distributed.communicator import Communicator, packs
 from core._distributed.objects import broadcast_object
@@ -44,9 +44,17 @@ def _dimension(tensor: Tensor, dim: int, name: str) -> int:
 
 
 class Collectives:
-    def __init__(self, comm: Communicator, gather_hook: GatherHook) -> None:
-        self.comm = comm
-        self._gather_hook = gather_hook
+    def __init__(self, comm: Communicator, gather_hook: GatherHook, repeats: int) -> None:
+        """`repeats` is the number of ranks that read the same data."""
+        self.comm, self._gather_hook, self._repeats = comm, gather_hook, repeats
+
+    def _tell_of_repeats(self, call: str) -> None:
+        repeats, self._repeats = self._repeats, 1
+        if self.comm.is_global_zero:
+            warn(
+                f"{call} goes over all ranks, and with this mesh {repeats} of them have the same batch, so it takes "
+                f"each sample {repeats} times. Give it group=rt.data_group; or, if you mean all ranks, a group of all."
+            )
 
     def new_group(self, ranks: Iterable[int]) -> Group:
         size = self.comm.world_size
@@ -71,6 +79,8 @@ class Collectives:
             raise CoreError(f"src={src!r} takes no part in this broadcast. Give a global rank: {among}.")
 
     def all_gather(self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None) -> Any:
+        if self._repeats > 1 and group is None and (sync_grads or cat_dim is not None):
+            self._tell_of_repeats("all_gather")
         is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
         if is_usual and tree.device == self.comm.device:
             return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)
@@ -124,6 +134,8 @@ class Collectives:
     def all_reduce(self, tree: Any, op: str, group: Group | None, in_place: bool = False) -> Any:
         self._check(group)
         op = check_op(op)
+        if self._repeats > 1 and group is None and op in ("sum", "product"):
+            self._tell_of_repeats("all_reduce")
         if type(tree) is dict and not in_place and (metrics := self._reduce_metrics(tree, op, group)):
             return metrics
         leaves = flatten(tree)

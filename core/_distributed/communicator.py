@@ -31,13 +31,20 @@ def packs(tensors: Sequence[Tensor], limit: float = float("inf")) -> Iterator[li
 
 
 class Communicator:
-    """The strategy's flat collectives, for lists. Results are new tensors, on the devices of the inputs."""
+    """The strategy's flat collectives, for lists. Results are new tensors, on the devices of the inputs.
 
-    def __init__(self, strategy: Strategy) -> None:
-        self.strategy = strategy
-        self.device = strategy.device
-        self.rank = strategy.environment.global_rank
-        self.world_size = strategy.environment.world_size
+    One that `among` has made takes its `group` for the world: ranks count within it, and `None` stands for it.
+    """
+
+    def __init__(self, strategy: Strategy, group: Group | None = None) -> None:
+        self.strategy, self.device, self.group = strategy, strategy.device, group
+        rank = strategy.environment.global_rank
+        self.rank = group.ranks.index(rank) if group else rank
+        self.world_size = len(group.ranks) if group else strategy.environment.world_size
+        self.is_global_zero = rank == 0
+
+    def among(self, group: Group) -> Communicator:
+        return Communicator(self.strategy, group)
 
     def size(self, group: Group | None) -> int:
         return len(group.ranks) if group else self.world_size
@@ -78,15 +85,18 @@ class Communicator:
     def gather(self, flat: Tensor, group: Group | None) -> Tensor:
         if self.size(group) == 1 or not flat.numel():
             return flat.repeat(self.size(group), 1)
-        return self.strategy.all_gather(flat, group)
+        return self.strategy.all_gather(flat, group or self.group)
 
     def reduce(self, flat: Tensor, op: str, group: Group | None) -> Tensor:
-        return self.strategy.all_reduce(flat, op, group) if self.size(group) > 1 and flat.numel() else flat
+        if self.size(group) == 1 or not flat.numel():
+            return flat
+        return self.strategy.all_reduce(flat, op, group or self.group)
 
     def broadcast(self, flat: Tensor, src: int, group: Group | None) -> Tensor:
         if self.size(group) == 1 or not flat.numel():
             return flat
-        return self.strategy.broadcast(flat if self.rank == src else flat.zero_(), src, group)
+        sent = flat if self.rank == src else flat.zero_()
+        return self.strategy.broadcast(sent, self.group.ranks[src] if self.group else src, group or self.group)
 
     @torch.no_grad()
     def broadcast_into(self, tensors: Sequence[Tensor], src: int = 0, group: Group | None = None) -> None:
@@ -97,7 +107,9 @@ class Communicator:
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         """Each rank's `data`, of one length. Most strategies do this between the hosts, while the devices work on."""
-        return self.strategy.all_gather_bytes(data) if self.world_size > 1 and data else [data] * self.world_size
+        if self.world_size == 1 or not data:
+            return [data] * self.world_size
+        return self.strategy.all_gather_bytes(data, self.group)
 
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
         return [any(column) for column in zip(*self.gather_bytes(bytes(flags)), strict=True)]

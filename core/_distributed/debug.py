@@ -44,8 +44,11 @@ class CheckedCommunicator(Communicator):
     """Also checks the runtime's own exchanges, so that whatever a rank sends first is a check."""
 
     def __init__(self, plain: Communicator) -> None:
-        super().__init__(plain.strategy)
+        super().__init__(plain.strategy, plain.group)
         self._plain = plain
+
+    def among(self, group: Group) -> Communicator:
+        return CheckedCommunicator(self._plain.among(group))
 
     def announce(
         self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
@@ -62,7 +65,8 @@ class CheckedCommunicator(Communicator):
         rows = gather_objects(self._plain, (call, _users_line()), group)
         if len({each for each, _ in rows}) > 1:
             ranks_of: dict[tuple[str, str], list[int]] = {}
-            for rank, row in zip(group.ranks if group else range(self.world_size), rows, strict=True):
+            members = group or self.group
+            for rank, row in zip(members.ranks if members else range(self.world_size), rows, strict=True):
                 ranks_of.setdefault(row, []).append(rank)
             labels = [
                 f"rank {', '.join(map(str, ranks[:4]))}{', ...' * (len(ranks) > 4)}" for ranks in ranks_of.values()

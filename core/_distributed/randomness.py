@@ -1,7 +1,8 @@
-"""The random generators: one stream for all ranks during set-up, and one for each rank afterwards."""
+"""The random generators: one stream for all ranks during set-up, and one for each data rank afterwards."""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 
 from core._contracts.errors import log, warn
 from core._contracts.strategy import Strategy
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
 from core._utils.seeds import GENERATORS, derive, fingerprints, host_state, seed_host, seeded_since, set_host_state
 
@@ -27,9 +28,10 @@ def shared_by_threads(strategy: Strategy) -> str:
 class Randomness:
     """A generator that the script has seeded itself is left alone, unless the ranks find that they seeded it alike."""
 
-    def __init__(self, seed: int | None, comm: Communicator) -> None:
-        self._comm, self._strategy = comm, comm.strategy
-        self.shared = seed is not None and comm.world_size > 1
+    def __init__(self, seed: int | None, groups: Groups) -> None:
+        comm = groups.world
+        self._comm, self._strategy, self._groups, self._data_rank = comm, comm.strategy, groups, groups.data.rank
+        self.shared = seed is not None and groups.data.world_size > 1
         self._unparted = set(GENERATORS) if self.shared else set()
         if seed is not None:
             if self._strategy.ranks_share_process and comm.rank == 0:
@@ -42,6 +44,7 @@ class Randomness:
             self._strategy.accelerator.manual_seed(comm.device, seed)
         self._seeded = host_state()
         self._seeds = dict.fromkeys(GENERATORS, seed)  # what all ranks are known to have seeded each generator with
+        self.align()
 
     def part(self) -> bool:
         """Training starts: from here on each rank draws its own numbers. Returns whether this one's have changed."""
@@ -50,12 +53,12 @@ class Randomness:
         self.shared = False
         log("The ranks' random streams part")
         self._reseed()
-        return self._comm.rank > 0
+        return self._data_rank > 0
 
     def _reseed(self) -> None:
         """Rank 0 keeps its streams, so that one process draws what it would after torch.manual_seed(seed)."""
-        for name in self._unparted - self._users_own() if self._comm.rank else ():
-            seed = derive(self._seeds[name], "rank", self._comm.rank)
+        for name in self._unparted - self._users_own() if self._data_rank else ():
+            seed = derive(self._seeds[name], "rank", self._data_rank)
             self._unparted.remove(name)
             if not self._strategy.ranks_share_process:
                 GENERATORS[name](seed)
@@ -69,9 +72,10 @@ class Randomness:
 
     def compare_seeds(self) -> None:
         """Find the generators that the script has seeded alike on all ranks. It is a collective."""
+        self.align()
         ours = fingerprints()
         first = dict(zip(ours, self._comm.gather_integers(list(ours.values()))[0], strict=True))
-        if self._comm.rank and self._unparted:
+        if self._data_rank and self._unparted:
             alike = {name for name in self._unparted & self._users_own() if ours[name] == first[name]}
             self._seeds |= {name: torch.initial_seed() if name == "torch" else ours[name] for name in alike}
             states = zip(GENERATORS, host_state(), self._seeded, strict=True)
@@ -82,15 +86,31 @@ class Randomness:
 
     def draw_as_rank_zero(self, work: Callable[[], T]) -> tuple[T, bool]:
         """Run `work` on rank 0's streams. Also returns whether it drew on any rank. It is a collective."""
-        own = self._snapshot()
-        self._go_back(lent := broadcast_object(self._comm, own))
+        own, comm = self._snapshot(), self._groups.model
+        self._go_back(lent := broadcast_object(comm, own))
         try:
             result = work()
             drew = derive(_plain(self._snapshot())) != derive(_plain(lent))
         finally:
-            if self._comm.rank:
+            if comm.rank:
                 self._go_back(own)
-        return result, self._comm.on_any_rank([drew])[0]
+        return result, comm.on_any_rank([drew])[0]
+
+    def align(self) -> bool:
+        """Give the ranks that read the same data the first one's streams. Returns whether they had differed."""
+        comm = self._groups.same_data
+        if comm.world_size == 1 or self._strategy.ranks_share_process:
+            return False
+        states = torch.get_rng_state(), self._strategy.accelerator.get_rng_state(comm.device)
+        ours = [*fingerprints().values(), *(zlib.crc32(each.numpy().tobytes()) for each in states if each is not None)]
+        if all(row == ours for row in comm.gather_integers(ours)):
+            return False
+        log("The ranks of a tensor group go on from the random streams of its first")
+        streams, self._seeded, self._seeds, self._unparted = broadcast_object(
+            comm, (self._snapshot(), self._seeded, self._seeds, self._unparted)
+        )
+        self._go_back(streams)
+        return True
 
     def _snapshot(self) -> tuple[Any, ...]:
         return host_state(), self._strategy.accelerator.get_rng_state(self._comm.device)
@@ -114,7 +134,7 @@ class Randomness:
 
     def restore(self, state: Mapping[str, Any], own: bool) -> None:
         """Go on from `state`. If that is another rank's, or another accelerator's, start a stream from it."""
-        strategy, rank = self._strategy, self._comm.rank
+        strategy, rank = self._strategy, self._data_rank
         seed = derive(state["torch"].numpy().tobytes(), rank)
         if own and not (strategy.ranks_share_process and rank):
             version, words, gauss = state["python"]
@@ -125,7 +145,7 @@ class Randomness:
             strategy.accelerator.set_rng_state(strategy.device, state["device"])
         else:
             strategy.accelerator.manual_seed(strategy.device, seed)
-        self.shared = own and state["shared"] and self._comm.world_size > 1
+        self.shared = own and state["shared"] and self._groups.data.world_size > 1
         self._unparted = set(GENERATORS) if self.shared else set()
         self._seeded, self._seeds = host_state(), dict.fromkeys(GENERATORS, torch.initial_seed())
 

@@ -1,4 +1,4 @@
-"""Arithmetic on tensors of which a rank may hold only some rows."""
+"""Arithmetic on tensors of which a rank may hold only some boxes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from core._distributed.communicator import Communicator
+from core._distributed.reductions import reduce_flat
 from core._utils import compat
+
+# Some of a tensor's numbers, and the index of the first one in each dimension.
+Box = tuple[Tensor, tuple[int, ...]]
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -20,39 +24,70 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
+def window(whole: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """A view of one box."""
+    if tuple(shape) == whole.shape:
+        return whole
+    return whole[tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))]
+
+
 class Shards:
+    """`comm` joins the ranks that hold one model between them."""
+
     def __init__(self, comm: Communicator) -> None:
-        self._comm, self._shard_of = comm, comm.strategy.shard_of
+        self._comm, self._local_shard = comm, comm.strategy.local_shard
         self.in_use = comm.strategy.shards_models
         self.version_of = self._version_of_shard if self.in_use else compat.version_of
 
     def _version_of_shard(self, tensor: Tensor) -> int:
-        """A script writes to the sharded tensor, and a strategy to the rows inside it."""
-        return compat.version_of(tensor) + compat.version_of(self.rows(tensor)[0])
+        """A script writes to the sharded tensor, and a strategy to the boxes inside it."""
+        return compat.version_of(tensor) + sum(compat.version_of(local) for local, _ in self.boxes(tensor))
 
     def is_sharded(self, tensor: Tensor) -> bool:
-        return self.in_use and self._shard_of(tensor) is not None
+        return self.in_use and self._local_shard(tensor) is not None
+
+    def boxes(self, tensor: Tensor) -> Sequence[Box]:
+        """What this rank holds of any tensor."""
+        found = self._local_shard(tensor) if self.in_use else None
+        return [(tensor, (0,) * tensor.dim())] if found is None else found[0]
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, int]:
-        """What this rank holds of any tensor, and the index of its first row."""
-        return (self._shard_of(tensor) if self.in_use else None) or (tensor, 0)
+        """The one box of a tensor that is sharded by its rows, and the index of the first."""
+        ((local, start),) = self.boxes(tensor)
+        return local, start[0] if start else 0
+
+    def counted(self, tensor: Tensor) -> Sequence[Box]:
+        """Over all ranks, these boxes hold each of the tensor's numbers once."""
+        boxes, counts = self._local_shard(tensor) or (self.boxes(tensor), self._comm.rank == 0)
+        return boxes if counts else ()
 
     def local(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        return [self.rows(tensor)[0] for tensor in tensors] if self.in_use else list(tensors)
+        return [local for tensor in tensors for local, _ in self.boxes(tensor)] if self.in_use else list(tensors)
 
     @torch.no_grad()
     def fill(self, tensor: Tensor, whole: Tensor) -> Tensor:
-        local, start = self.rows(tensor)
-        local.copy_(whole[start : start + len(local)] if local.dim() else whole)
+        for local, start in self.boxes(tensor):
+            if local.numel():
+                local.copy_(window(whole, start, local.shape))
         return tensor
+
+    @torch.no_grad()
+    def whole(self, tensor: Tensor) -> Tensor:
+        """A plain copy, from the boxes that count. It is a collective."""
+        result = torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._comm.device)
+        for local, start in self.counted(tensor):
+            if local.numel():
+                window(result, start, local.shape).copy_(local)
+        return reduce_flat(self._comm, result.reshape(-1), "sum", None).to(tensor.dtype).reshape(tensor.shape)
 
     @torch.no_grad()
     def multiply(self, tensors: Sequence[Tensor], factor: float | Tensor) -> None:
         if isinstance(factor, Tensor):
+            tensors = self.local(tensors)
             for device in {each.device for each in tensors}:
-                compat.multiply_each(self.local(each for each in tensors if each.device == device), factor.to(device))
-        elif tensors and factor != 1:
-            compat.multiply_each(self.local(tensors), factor)
+                compat.multiply_each([each for each in tensors if each.device == device], factor.to(device))
+        elif factor != 1 and (tensors := self.local(tensors)):
+            compat.multiply_each(tensors, factor)
 
     @torch.no_grad()
     def largest(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -71,7 +106,7 @@ class Shards:
             norm = torch.nn.utils.get_total_norm(gradients)
             torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
             return norm
-        counted = self.local(each for each in gradients if self.is_sharded(each) or self._comm.rank == 0)
+        counted = [local for each in gradients for local, _ in self.counted(each)]
         dtype = torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
         square = torch.nn.utils.get_total_norm(counted).to(self._comm.device, dtype).square()
         norm = self._comm.reduce(square.reshape(1), "sum", None).sqrt().reshape(())

@@ -11,6 +11,7 @@ from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, log, warn
 from core._distributed.communicator import Communicator
 from core._distributed.debug import CheckedCommunicator
+from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._plugins.selection import Selection
 
@@ -25,7 +26,7 @@ def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
     return selection, [notice for notice in notices if not launch or notice not in launch.warned]
 
 
-def start(selection: Selection, notices: list[str]) -> Communicator:
+def start(selection: Selection, notices: list[str]) -> Groups:
     strategy, config = selection.strategy, selection.config
     _check_places(selection.environment)
     for kind, ranking in selection.rankings.items():
@@ -46,13 +47,12 @@ def start(selection: Selection, notices: list[str]) -> Communicator:
         comm = Communicator(strategy)
         log("Rank %d of %d runs on %s at precision %s", comm.rank, comm.world_size, comm.device, config.precision)
         choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}
-        _compare(
-            gather_objects(comm, choices | {"precision": config.precision, "seed": config.seed, "debug": config.debug})
-        )
+        choices |= {name: getattr(config, name) for name in ("mesh", "precision", "seed", "debug")}
+        _compare(gather_objects(comm, choices))
+        return Groups(CheckedCommunicator(comm) if config.debug and comm.world_size > 1 else comm)
     except BaseException:
         strategy.teardown()
         raise
-    return CheckedCommunicator(comm) if config.debug and comm.world_size > 1 else comm
 
 
 def _check_places(environment: Environment) -> None:

@@ -38,6 +38,7 @@ class Calls:
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
         self.follows_steps = self._lazy or self.precision.mixed is not None
+        self.is_closed = False
         # The layers above listen here.
         self.on_inputs: Callable[[Any], None] | None = None
         self.on_zero_grad: Callable[[nn.Module], None] | None = None
@@ -45,7 +46,7 @@ class Calls:
     def close(self) -> None:
         """The models are back on the CPU, and stay usable there. Sharded ones stay where they are."""
         self.on_inputs = self.on_zero_grad = None
-        self._randomness.shared = False
+        self._randomness.shared, self.is_closed = False, True
         if not self._shards.in_use:
             self._accelerator, self._device = Accelerator(), torch.device("cpu")
             self._place, self._lazy = Tensor.cpu, False

@@ -19,7 +19,7 @@ Draw = Callable[..., Tensor]
 
 
 class DrawWhole(compat.TorchDispatchMode):
-    """Draws a sharded weight as a whole one. Left to torch, each rank would draw the same numbers for its own rows."""
+    """Draws a sharded weight as a whole one. Left to torch, each rank would draw the same numbers for its own part."""
 
     def __init__(self, shards: Shards, whole: Callable[[Tensor, Draw], Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

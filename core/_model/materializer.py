@@ -139,9 +139,9 @@ def _unset(tensor: Tensor) -> Any:
 
 
 def _is_unset(tensor: Tensor, shards: Shards) -> bool:
-    local = shards.rows(tensor)[0].detach()
-    marked = local.isnan() if local.is_floating_point() or local.is_complex() else local == _unset(local)
-    return bool(local.numel() and marked.all())
+    boxes = [each.detach() for each in shards.local([tensor]) if each.numel()]
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return bool(boxes) and all((each.isnan() if is_float else each == _unset(each)).all() for each in boxes)
 
 
 class _Guard:

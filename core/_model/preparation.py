@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +17,58 @@ from core._model.materializer import Materializer
 from core._model.models import Models
 from core._model.placement import Placement, move_loose, parameters_of
 from core._model.precision import Precision
-from core._model.view import is_prepared, make_view, unwrap
+from core._model.same_data import SameData
+from core._model.view import Caller, is_prepared, make_view, unwrap
 from core._utils import compat
 from core._utils.references import TensorMap
 
 
 class Preparation:
-    def __init__(self, comm: Communicator, models: Models, calls: Calls) -> None:
-        self._comm, self._models, self._calls = comm, models, calls
+    def __init__(self, comm: Communicator, models: Models, calls: Calls, same_data: SameData | None) -> None:
+        self._comm, self._models, self._calls, self._same_data = comm, models, calls, same_data
         self._strategy, self._shards = comm.strategy, models.shards
         self.placement = Placement()
         self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
 
-    def prepare_model(self, model: nn.Module) -> nn.Module:
+    def prepare_model(self, model: nn.Module, plan: Mapping[str, Any] | None) -> nn.Module:
+        """`plan` is what `Strategy.use_plan` takes."""
         if model in self._models:
             self.prepare_new_layers()
-            return model if is_prepared(model) else make_view(model, model, self._calls)
+            return model if is_prepared(model) else make_view(model, model, self._caller(model))
         if is_prepared(model):  # by a runtime that has been closed, or a copy of a prepared model
             model = unwrap(model)
-        module = unwrap(model)
+        forward = module = unwrap(model)
         self._check_alike(list(_named_tensors(module)), type(module).__name__)
+        adopted = self._sharded_by_user(module, plan)
         with self.placement.replacing(module):
-            self._place(module, set(self._strategy.blocks(module)))
-            forward = self._strategy.prepare_model(module)
+            self._strategy.use_plan(module, plan)
+            is_hidden = plan is None and self._shards.in_use
+            self._place(module, set() if is_hidden else set(self._strategy.blocks(module)))
+            for tensor in adopted:  # its copies may have been built from different seeds
+                self._shards.fill(tensor, self._shards.whole(tensor))
+            if not is_hidden:
+                forward = self._strategy.prepare_model(module)
         self._models.add(module)
         self._settle_in(module)
-        return make_view(model, model if forward is module else forward, self._calls)
+        return make_view(model, model if forward is module else forward, self._caller(module))
+
+    def _caller(self, model: nn.Module) -> Caller:
+        is_sharded = any(map(self._shards.is_sharded, self._models.parameters_in(model)))
+        return self._same_data if self._same_data and is_sharded else self._calls
+
+    def _sharded_by_user(self, model: nn.Module, plan: Mapping[str, Any] | None) -> list[Tensor]:
+        found: list[Tensor] = [each for each in model.parameters() if hasattr(each, "device_mesh")]
+        sharded = f"{type(model).__name__} is sharded already"
+        if found and self._comm.world_size > 1 and not all(map(self._shards.is_sharded, found)):
+            raise CoreError(
+                f"{sharded}, and {self._strategy.name} needs whole weights. Give the Runtime the mesh= that you have "
+                "sharded it on, such as {'shard': -1}."
+            )
+        if found and plan is None:
+            raise CoreError(f"{sharded}, so it cannot stay whole. Leave out plan='whole', or your own sharding.")
+        if any(each.is_meta for each in found):
+            raise CoreError(f"{sharded}, on the meta device. Call to_empty and set its weights before prepare.")
+        return found if self._shards.in_use else []
 
     def _place(self, model: nn.Module, blocks: set[nn.Module]) -> None:
         """Give a model its values, precision and device, block by block where the strategy shards it."""
@@ -110,12 +137,11 @@ class Preparation:
     def follow(self, optimizer: Optimizer) -> None:
         """Point an optimizer at the parameters that have taken the place of its own."""
         self.placement.follow(optimizer, self._shards)
-        for group in optimizer.param_groups if self._shards.in_use else ():
-            sharded = set(map(self._shards.is_sharded, group["params"]))
-            if True in sharded and isinstance(optimizer, torch.optim.LBFGS):
-                raise CoreError(f"LBFGS needs whole parameters, and {self._strategy.name} shards them. Use ddp.")
-            if len(sharded) > 1:  # torch's kernels for many tensors take one kind or the other
-                group.update({option: False for option in ("foreach", "fused") if option in group})
+        if isinstance(optimizer, torch.optim.LBFGS) and any(map(self._shards.is_sharded, parameters_of(optimizer))):
+            raise CoreError(
+                f"LBFGS needs whole parameters, and {self._strategy.name} shards them. Use ddp, or plan='whole'."
+            )
+        self._strategy.prepare_optimizer(optimizer)
 
     def _check_alike(self, tensors: list[tuple[str, Tensor]], owner: str) -> None:
         if self._comm.world_size == 1:
@@ -146,7 +172,7 @@ class Preparation:
             for parameter in self._models.optimized():
                 move_loose(self.placement.current(parameter), torch.device("cpu"), Precision())
             for optimizer in self._models.optimizers:
-                self.follow(optimizer)
+                self.placement.follow(optimizer, self._shards)
         self._models.clear()
         self._placed.clear()
 

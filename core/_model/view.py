@@ -56,22 +56,31 @@ class Prepared:
         return operator.getitem, ((type(self)._core_module,), 0)  # unpickles as the plain module, without `core`
 
 
+def _through_runtime(view: Prepared, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    kind = type(view)
+
+    @functools.wraps(function, updated=())
+    def method(*args: Any, **kwargs: Any) -> Any:
+        result = kind._core_caller.call_method(unwrap(kind._core_module), name, function, args, kwargs)
+        return view if result is kind._core_module else result
+
+    return method
+
+
 def _method(name: str) -> property:
     # A property, because it also wins over a function that was set on the instance.
     def get(view: Prepared) -> Any:
-        kind = type(view)
-        function = getattr(kind._core_module, name)
-        if not callable(function):
-            return function
-
-        @functools.wraps(function, updated=())
-        def method(*args: Any, **kwargs: Any) -> Any:
-            result = kind._core_caller.call_method(unwrap(kind._core_module), name, function, args, kwargs)
-            return view if result is kind._core_module else result
-
-        return method
+        function = getattr(type(view)._core_module, name)
+        return _through_runtime(view, name, function) if callable(function) else function
 
     return property(get, lambda view, value: vars(view).update({name: value}), lambda view: vars(view).pop(name))
+
+
+def _forwarded(view: Prepared, name: str) -> Any:
+    """A wrapper, such as peft's, hands on the methods of the model inside it."""
+    found = getattr(type(view)._core_module, name)
+    is_method = inspect.ismethod(found) and isinstance(found.__self__, nn.Module) and not name.startswith("_")
+    return _through_runtime(view, name, found) if is_method else found
 
 
 def _on_module(name: str) -> Callable[..., Any]:
@@ -109,6 +118,8 @@ def make_view(module: nn.Module, forward: nn.Module, caller: Caller) -> nn.Modul
     kind = type(module)
     namespace: dict[str, Any] = {name: _method(name) for name in ("forward", *own_methods(module))}
     namespace |= {name: _on_module(name) for name in _mixed_in(kind)}
+    if type(unwrap(module)).__getattr__ is not nn.Module.__getattr__:
+        namespace["__getattr__"] = _forwarded
     namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     namespace |= {"_core_module": module, "_core_forward": forward, "_core_caller": caller}
     metaclass: Any = type(kind)

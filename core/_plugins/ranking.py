@@ -42,11 +42,12 @@ class Ranking:
         self.candidates.sort(key=lambda candidate: candidate is not self.winner)
         return self.winner
 
-    def admit_only(self, names: Collection[str], reason: str) -> None:
-        """Turn every other answer into a refusal."""
+    def decline(self, candidates: Collection[Candidate], reason: str) -> None:
+        """Turn these answers into refusals."""
+        self.winner = None
         self.candidates = _in_order(
             [
-                each if each.name in names else Candidate(each.plugin, Decline(each.name, reason))
+                Candidate(each.plugin, Decline(each.name, reason)) if each in candidates else each
                 for each in self.candidates
             ]
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -12,10 +13,11 @@ from core._contracts.accelerator import Accelerator
 from core._contracts.config import Config, Launch, flag, misspelt_variables
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, UsageError, describe, nearest, suggest
+from core._contracts.mesh import fit, fixed_size
 from core._contracts.strategy import Strategy
 from core._contracts.values import Decline, Offer
 from core._plugins.discovery import Plugin, discover
-from core._plugins.ranking import Ranking, rank
+from core._plugins.ranking import Candidate, Ranking, rank
 
 Part = TypeVar("Part", Accelerator, Environment, Strategy)
 
@@ -53,11 +55,32 @@ class Selection:
         self.accelerator = values["accelerator"] = self._build(Accelerator, "create_accelerator", values)
         self.accelerator.check_precision(self.config.precision)
         self.environment = values["environment"] = self._build(Environment, "detect_environment", values)
-        if launching or (self.config.devices and not self.environment.may_bind_devices):
-            indices = self.accelerator.select_devices(self.config.devices)
-            values["config"] = attrs.evolve(self.config, devices=self.config.devices or len(indices))
+        config = self.config
+        if launching or (config.devices and not self.environment.may_bind_devices):
+            config = attrs.evolve(config, devices=config.devices or self._default_devices())
+            self.accelerator.select_devices(config.devices)
+        values["config"] = attrs.evolve(config, mesh=self._fitted_mesh(config, launching))
         self.strategy = self._build(Strategy, "make_strategy", values)
         self.config = values["config"]
+
+    def _default_devices(self) -> int:
+        """All of them. Where that is one, and there can be more, as on the CPU, it is as many as the mesh needs."""
+        count = len(self.accelerator.select_devices(None))
+        if count == 1 and self.config.mesh and not (self.joins_machines or self._has_peers()):
+            with contextlib.suppress(CoreError):
+                return len(self.accelerator.select_devices(Config(devices=fixed_size(self.config.mesh)).devices))
+        return count
+
+    def _fitted_mesh(self, config: Config, launching: bool) -> Mapping[str, int] | None:
+        mesh, here = config.mesh, config.device_count or 1
+        if not mesh:
+            return None
+        if not launching:
+            return fit(mesh, self.environment.world_size if self._has_peers() else here)
+        # A launcher may be one of several, and only the ranks learn how many. It refuses what fits no number.
+        if self._has_peers() or -1 in mesh.values() or fixed_size(mesh) % here == 0:
+            return mesh
+        return fit(mesh, here)
 
     def _build(self, contract: type[Part], hook: str, values: Mapping[str, Any]) -> Part:
         kind = contract.__name__.lower()
@@ -65,23 +88,15 @@ class Selection:
         if any(each.plugin.status != "loaded" for earlier in self.rankings.values() for each in earlier.candidates):
             raise _StartOver
         if contract is Strategy and (valid := self.accelerator.strategies) is not None:
-            ranking.admit_only(valid, f"accelerator {self.accelerator.name} works only with {', '.join(valid)}")
+            others = [each for each in ranking.candidates if each.name not in valid]
+            ranking.decline(others, f"accelerator {self.accelerator.name} works only with {', '.join(valid)}")
         self.rankings[kind] = ranking
-        winner = ranking.choose(self.plugins)
-        assert isinstance(winner.answer, Offer)
-        failed = f"The {kind} {winner.name!r} of plugin {winner.plugin} was chosen, but"
-        cure = f"Repair the plugin, or block it with CORE_DISABLE_PLUGINS={winner.plugin.name}."
-        try:
-            part = winner.answer.build()
-        except CoreError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise CoreError(f"{failed} its build() raised {describe(error)}. {cure}") from error
-        if not isinstance(part, contract):
-            raise CoreError(f"{failed} its build() returned {part!r}, not a core.{contract.__name__}. {cure}")
-        if not part.name:
-            part.name = winner.name
-        return part
+        while True:
+            part = _built(winner := ranking.choose(self.plugins), contract)
+            needed = [axis for axis, size in (values["config"].mesh or {}).items() if size != 1]
+            if not isinstance(part, Strategy) or not (lacking := [axis for axis in needed if axis not in part.axes]):
+                return part
+            ranking.decline([winner], f"the mesh has a {' and a '.join(lacking)} axis, which it cannot serve")
 
     def plugin_of(self, kind: str) -> Plugin:
         winner = self.rankings[kind].winner
@@ -150,3 +165,20 @@ class Selection:
                 f"The script asks for {kind}={name!r}, but the launcher had to choose before the script ran, and "
                 f"chose {getattr(launch, kind)!r}. Add {flag(kind, name)} to `core run`."
             )
+
+
+def _built(winner: Candidate, contract: type[Part]) -> Part:
+    assert isinstance(winner.answer, Offer)
+    failed = f"The {contract.__name__.lower()} {winner.name!r} of plugin {winner.plugin} was chosen, but"
+    cure = f"Repair the plugin, or block it with CORE_DISABLE_PLUGINS={winner.plugin.name}."
+    try:
+        part = winner.answer.build()
+    except CoreError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CoreError(f"{failed} its build() raised {describe(error)}. {cure}") from error
+    if not isinstance(part, contract):
+        raise CoreError(f"{failed} its build() returned {part!r}, not a core.{contract.__name__}. {cure}")
+    if not part.name:
+        part.name = winner.name
+    return part

@@ -34,7 +34,7 @@ class Count:
         calls: How many counted calls there were. Sets with equally many have the same total.
         closed: A call without a count has been added.
         edited: The script has written to the gradients.
-        base: By the id of the parameter, this rank's rows of a gradient that is no part of the mean.
+        base: By the id of the parameter, a gradient that is no part of the mean.
     """
 
     shared: Tensor
@@ -52,7 +52,7 @@ Counted = Sequence[tuple[Count | None, list[Tensor]]]
 
 
 class Counter:
-    """The arithmetic. Totals are in units of 1 / ranks, which keeps them whole."""
+    """The arithmetic, among the ranks that average gradients. Totals are in units of 1 / ranks, so they are whole."""
 
     def __init__(self, comm: Communicator, shards: Shards) -> None:
         self._comm, self._shards = comm, shards
@@ -87,8 +87,7 @@ class Counter:
         return count
 
     def keep_apart(self, count: Count, parameters: list[Tensor]) -> None:
-        rows = self._shards.rows
-        count.base |= {id(each): rows(each.grad)[0].detach().clone() for each in parameters if each.grad is not None}
+        count.base |= {id(each): each.grad.detach().clone() for each in parameters if each.grad is not None}
 
     @contextmanager
     def adding(self, sets: Counted, stepped: Sequence[int], number: Tensor, exchange: bool) -> Iterator[Tensor]:
@@ -131,13 +130,15 @@ class Counter:
 
     @torch.no_grad()
     def _rescale(self, sets: Counted, of_mean: Tensor, of_base: Tensor | None) -> None:
+        local = self._shards.local
         for at, (count, parameters) in enumerate(sets):
             if count is None:
                 continue
             based = [
-                (self._shards.rows(each.grad)[0], count.base[id(each)])
+                pair
                 for each in (parameters if count.base else ())
                 if each.grad is not None and id(each) in count.base
+                for pair in zip(local([each.grad]), local([count.base[id(each)]]), strict=True)
             ]
             for gradient, base in based:
                 gradient.sub_(base)
@@ -164,15 +165,20 @@ def only_finite(loss: Tensor, weight: float | Tensor) -> Iterator[None]:
     def clean_all(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         return tuple(None if each is None else _cleaned(each, is_zero) for each in gradients)
 
-    nodes, waiting = set(), [] if is_zero is False else [loss.grad_fn]
     with ExitStack() as hooks:
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in nodes:
-                nodes.add(node)
-                waiting += [following for following, _ in node.next_functions]
-                if is_zero is True or not node.next_functions or isinstance(node, torch.autograd.function.FunctionCtx):
-                    hooks.enter_context(node.register_prehook(clean_all))
+        for node in () if is_zero is False else nodes_of(loss):
+            if is_zero is True or not node.next_functions or isinstance(node, torch.autograd.function.FunctionCtx):
+                hooks.enter_context(node.register_prehook(clean_all))
         yield
+
+
+def nodes_of(loss: Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes
 
 
 def _cleaned(gradient: Tensor, is_zero: bool | Tensor) -> Tensor:

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from core._contracts.errors import CoreError, warn
 from core._data.tracker import BatchTracker
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.shards import clip_factor, gradients_of
 from core._model.models import Models
 from core._model.precision import HALVES
-from core._training.counts import Count, Counter, only_finite
+from core._training.counts import Count, Counter, nodes_of, only_finite
 from core._training.reducer import GradientReducer, Owners
 from core._training.scaling import LossScale
 from core._training.sets import GradientSet, Members, Sets, Stage, stamps_of
+from core._utils.checksums import is_due
 
 _EMPTY = Stage.EMPTY  # looking up an enum's member takes as long as a call
 
@@ -30,19 +31,23 @@ class Gradients:
     is its own, so the ranks compare it before it leads to a collective.
     """
 
-    def __init__(self, comm: Communicator, models: Models, tracker: BatchTracker) -> None:
+    def __init__(self, groups: Groups, models: Models, tracker: BatchTracker) -> None:
+        comm = groups.model
         self._comm, self._models, self._tracker, self._shards = comm, models, tracker, models.shards
         self._lazy = comm.strategy.accelerator.lazy
         first_scale = comm.strategy.accelerator.loss_scale if comm.strategy.config.precision == "16-mixed" else None
         self.loss_scale = LossScale(first_scale) if first_scale else None
-        self.reducer = GradientReducer(comm, models, self._after_plain_backward) if comm.world_size > 1 else None
-        self.counter = Counter(comm, models.shards)
+        self.reducer = (
+            GradientReducer(groups.gradients, models, self._after_plain_backward) if comm.world_size > 1 else None
+        )
+        self.counter = Counter(groups.gradients, models.shards)
         self.counts = False  # the script uses `count=`
         self.unshared = False  # the ranks' gradients are means over different counts
         self.sets = Sets()
         self._overflowed = False  # a step has been skipped since the latest backward
         self._clipped: Tensor | None = None  # on the device: whether clipping has seen an overflow since then
         self._has_seen_edits = False
+        self._may_weigh_shards, self._weighed = self._shards.in_use and groups.gradients.world_size > 1, 0
         self._told: set[str] = set()
 
     @property
@@ -119,7 +124,7 @@ class Gradients:
         is_silent = not reducer or reducer.is_silent(owners)
         if not is_silent:
             self._comm.announce("backward", **({} if count is None else {"count": Ellipsis}))
-        weight = self._tracker.weight(not reducer.is_paused, count is not None) if reducer else 1.0
+        weight = self._tracker.weight(bool(reducer and not reducer.is_paused), count is not None)
         is_first_count = count is not None and not self.counts
         self.counts |= is_first_count
         sets = self.survey(owners)
@@ -159,6 +164,8 @@ class Gradients:
     def _run(
         self, loss: Tensor, weight: float | Tensor, kwargs: Mapping[str, Any], owners: Owners, sets: Members
     ) -> None:
+        if self._may_weigh_shards and (isinstance(weight, Tensor) or weight != 1):
+            self._look_for_shards(loss, sets)
         factor = weight * self._last_scale
         if isinstance(factor, Tensor) or factor != 1:
             loss = loss.float() if loss.dtype in HALVES else loss
@@ -168,6 +175,18 @@ class Gradients:
                 self.reducer.backward(loss, kwargs, owners, self.sets.by_parameter)
             else:
                 loss.backward(**kwargs)
+
+    def _look_for_shards(self, loss: Tensor, sets: Members) -> None:
+        """What a loss computes from this rank's shards gets this rank's weight, and no mean over the ranks follows."""
+        self._weighed += 1
+        if is_due(self._weighed):
+            shards = {id(each) for members in sets.values() for each in members if self._shards.is_sharded(each)}
+            if any(id(getattr(node, "variable", None)) in shards for node in nodes_of(loss)):
+                self._tell(
+                    "This loss has a term that is computed from the shards of a weight, such as a penalty on its size. "
+                    "Where the ranks have different numbers of samples, that term is weighed wrongly. Use the "
+                    "optimizer's weight decay, compute it in the layer's forward, or prepare it with plan='whole'."
+                )
 
     @contextmanager
     def _zeros_aside(self, sets: Members) -> Iterator[None]:
@@ -237,8 +256,10 @@ class Gradients:
         if not self.loss_scale:
             return
         self.judge_dropped_step()
-        if self._overflowed:  # no optimizer zeroes these, so they would spoil every later norm
-            self._overflowed = False
+        overflowed, self._overflowed = self._overflowed, False
+        if overflowed and not self.sets.is_stepped(
+            self.sets.rest
+        ):  # nothing zeroes these, so they would spoil each norm
             for gradient in self._shards.local(gradients_of(sets[self.sets.rest])):
                 gradient.nan_to_num_(0, 0, 0)
         self.loss_scale.begin_round()

@@ -11,11 +11,15 @@ from torch.utils.data import DataLoader
 
 from core._contracts.errors import CoreError
 from core._data.loader import Loader, Loaders, parse_shard
+from core._model.plans import resolve_plans
 from core._model.preparation import Preparation
+from core._model.view import unwrap
 from core._training.training import Training
 
 
-def prepare(objects: Sequence[Any], shard: Any, preparation: Preparation, training: Training, loaders: Loaders) -> Any:
+def prepare(
+    objects: Sequence[Any], shard: Any, plan: Any, preparation: Preparation, training: Training, loaders: Loaders
+) -> Any:
     shard = parse_shard(shard)
     for item in objects:
         is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
@@ -24,11 +28,16 @@ def prepare(objects: Sequence[Any], shard: Any, preparation: Preparation, traini
                 f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
                 "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
             )
-    if any(isinstance(item, nn.Module) and item not in loaders.models for item in objects):
+    new = [unwrap(item) for item in objects if isinstance(item, nn.Module) and item not in loaders.models]
+    plans = resolve_plans(plan, new, loaders.groups.world)
+    if new:
         loaders.models.release_dropped()
         loaders.randomness.compare_seeds()
     # Models go first, so that an optimizer finds its parameters in their place.
-    results = [preparation.prepare_model(item) if isinstance(item, nn.Module) else item for item in objects]
+    results = [
+        preparation.prepare_model(item, plans.get(unwrap(item))) if isinstance(item, nn.Module) else item
+        for item in objects
+    ]
     for position, item in enumerate(objects):
         if isinstance(item, Optimizer):
             training.prepare_optimizer(item)

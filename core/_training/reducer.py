@@ -34,6 +34,7 @@ class GradientReducer:
         # Which parameters were used can travel with the gradients, but to read that, the host has to wait for them.
         has_own_line = type(comm.strategy).all_gather_bytes is not Strategy.all_gather_bytes
         self._asks = comm.device.type != "cpu" and has_own_line
+        self._strategy_reduces = type(comm.strategy).reduce_gradients is not Strategy.reduce_gradients
         self._inside = False
         self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
 
@@ -106,16 +107,26 @@ class GradientReducer:
     @torch.no_grad()
     def reduce(self, parameters: list[Tensor], ask: bool) -> None:
         """Average the gradients of whole parameters. With `ask`, those that no rank has are not sent."""
+        if self._comm.world_size == 1:
+            return
+        ask |= self._strategy_reduces
         if ask:
             used = self._comm.on_any_rank([each.grad is not None for each in parameters])
             parameters = [each for each, anywhere in zip(parameters, used, strict=True) if anywhere]
         embeddings = (each for each in self._models.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(each.weight) for each in embeddings if each.sparse} if parameters else set()
         dense = [each for each in parameters if id(each) not in sparse]
-        for positions in packs(dense, PACK_BYTES):
+        for positions in () if self._by_strategy(dense) else packs(dense, PACK_BYTES):
             self._average_dense([dense[position] for position in positions], all_used=ask)
         if len(dense) < len(parameters):
             self._average_sparse([each for each in parameters if id(each) in sparse])
+
+    def _by_strategy(self, parameters: Sequence[Tensor]) -> bool:
+        if not (self._strategy_reduces and parameters):
+            return False
+        for each in parameters:
+            each.grad = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+        return self._comm.strategy.reduce_gradients(parameters, self._comm.group)
 
     def _average_dense(self, parameters: Sequence[Tensor], all_used: bool) -> None:
         have = [parameter.grad is not None for parameter in parameters]

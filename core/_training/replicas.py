@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from core._contracts.errors import CoreError, log, warn
 from core._data.tracker import BatchTracker
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object, gather_objects
 from core._model.calls import Calls
 from core._model.models import Models
@@ -23,12 +23,14 @@ from core._model.placement import KERNEL_OPTIONS
 from core._utils.checksums import checksum
 from core._utils.trees import flatten
 
-INTERVAL = 256
-
 _NEW = "It came after prepare, with each rank's own values. Call rt.prepare(model) again before you use a new layer."
 _WRITTEN = (
     "Something wrote to it differently on each rank: a layer that sets itself from its first batch, random numbers, or "
     "a value such as a rank's own loss. Make such writes before prepare, or share their result with rt.broadcast_."
+)
+_SPLIT = (
+    " Or it is used on a tensor that a ParallelStyle has split, and so has only one rank's part of its gradient: "
+    "give those layers as 'column' and 'row'."
 )
 _SETTING = (
     "A sweep, or a schedule that follows a rank's own loss, may have chosen it on each rank. Share the value with "
@@ -36,21 +38,19 @@ _SETTING = (
 )
 
 
-def is_due(step: int) -> bool:
-    """At steps 1, 2, 4, 8 and so on, and from `INTERVAL` on at its multiples."""
-    return step % INTERVAL == 0 or step & (step - 1) == 0
-
-
 class Replicas:
     """Each `compare` is a collective, and returns whether the ranks differed. With `debug` that is an error."""
 
-    def __init__(self, comm: Communicator, models: Models, calls: Calls, tracker: BatchTracker) -> None:
+    def __init__(self, groups: Groups, models: Models, calls: Calls, tracker: BatchTracker) -> None:
+        comm, self._shards = groups.model, models.shards
         self._comm, self._models, self._calls, self._tracker = comm, models, calls, tracker
         self._debug, self._lazy = comm.strategy.config.debug, comm.strategy.accelerator.lazy
         self._told: set[str] = set()
         self._inputs: list[list[int]] = []
         self._steps = 0
-        calls.on_inputs = self._note_inputs if comm.strategy.config.seed is not None else None
+        self._may_repeat = comm.strategy.config.seed is not None and groups.gradients.world_size > 1
+        self._written = _WRITTEN + _SPLIT * (groups.same_data.world_size > 1)
+        calls.on_inputs = self._note_inputs if self._may_repeat else None
 
     def _report(self, fact: str, cause: str, remedy: str) -> None:
         if self._debug:
@@ -92,25 +92,43 @@ class Replicas:
         # Running statistics follow each rank's own batches, until the next step.
         modules = (each for each in self._models.modules() if buffers and not hasattr(each, "running_mean"))
         tensors = [*self._models.parameters(), *self._models.synced_buffers(modules)]
-        tensors = [each for each in tensors if not each.is_meta and not self._models.shards.is_sharded(each)]
+        tensors = [each for each in tensors if not each.is_meta]
         if len({count for (count,) in self._comm.gather_integers([len(tensors)])}) > 1:
             raise CoreError(
                 "The ranks' models no longer have the same weights and buffers. Make each change to a prepared model "
                 "on every rank."
             )
-        columns = zip(*self._comm.gather_integers(self._checksums(tensors)), strict=True)
-        if not (apart := [tensor for tensor, column in zip(tensors, columns, strict=True) if len(set(column)) > 1]):
+        if not (apart := self._apart(tensors)):
             return False
         others = f" and {len(apart) - 1} more" if len(apart) > 1 else ""
-        cause = _NEW if any(each is apart[0] for each in new) else _WRITTEN
+        cause = _NEW if any(each is apart[0] for each in new) else self._written
         self._report(f"The ranks hold different values of {self._name(apart[0])}{others}", cause, "weights")
-        self._comm.broadcast_into([each.data if not self._lazy else each for each in apart if not each.is_sparse])
+        sharded = [each for each in apart if self._shards.is_sharded(each)]
+        whole = [each for each in apart if not self._shards.is_sharded(each)]
+        self._comm.broadcast_into([each.data if not self._lazy else each for each in whole if not each.is_sparse])
         for optimizer in optimizers:
-            states = broadcast_object(self._comm, [optimizer.state.get(each) for each in apart])
-            for tensor, state in zip(apart, states if self._comm.rank else (), strict=False):
+            states = broadcast_object(self._comm, [optimizer.state.get(each) for each in whole])
+            for tensor, state in zip(whole, states if self._comm.rank else (), strict=False):
                 if state:
                     optimizer.state[tensor].update(state)
+            held = flatten([optimizer.state.get(each) for each in sharded])
+            sharded += [each for each in held if isinstance(each, Tensor) and self._shards.is_sharded(each)]
+        for tensor in sharded:
+            self._shards.fill(tensor, self._shards.whole(tensor))
         return True
+
+    def _apart(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of which two ranks hold the same boxes, with different numbers in them."""
+        boxes = list(map(self._shards.boxes, tensors))
+        sums = iter(self._checksums([local for each in boxes for local, _ in each]))
+        places = [hash(tuple((start, tuple(local.shape)) for local, start in each)) for each in boxes]
+        contents = [hash(tuple(next(sums) for _ in each)) for each in boxes]
+        rows = self._comm.gather_integers(places + contents)
+        return [
+            tensor
+            for at, tensor in enumerate(tensors)
+            if len({(row[at], row[len(tensors) + at]) for row in rows}) > len({row[at] for row in rows})
+        ]
 
     def _checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """A lazy device would compile a graph for them."""
@@ -133,7 +151,7 @@ class Replicas:
     def compare_batches(self) -> None:
         """With a seed, what a script draws before training is alike on all ranks, and that may be its batches."""
         self._steps += 1
-        if self._steps > 2 or self._comm.strategy.config.seed is None:
+        if self._steps > 2 or not self._may_repeat:
             return
         self._calls.on_inputs = self._note_inputs if self._steps == 1 else None
         rows = gather_objects(self._comm, self._inputs) if self._steps == 2 else [[]]
@@ -142,7 +160,7 @@ class Replicas:
             warn(
                 "All ranks train on the same batches, so the work is only repeated. With seed=, what is drawn before "
                 "training is alike on all ranks. Use a prepared DataLoader, or take each rank's part of a batch's "
-                "indices: indices[rt.global_rank :: rt.world_size]."
+                "indices: indices[rt.data_rank :: rt.data_world_size]."
             )
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from core._contracts.errors import CoreError
 from core._contracts.values import StepResult
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.randomness import Randomness
 from core._model.calls import Calls
 from core._model.models import Models
@@ -23,8 +23,9 @@ from core._model.view import unwrap
 from core._training.closures import Closure, GlobalClosure, Overflow
 from core._training.gradients import Gradients
 from core._training.optimizers import Optimizers, Record, follow_method
-from core._training.replicas import INTERVAL, Replicas, is_due
+from core._training.replicas import Replicas
 from core._training.sets import Members, Stage
+from core._utils.checksums import INTERVAL, is_due
 
 StepHook = Callable[[Optimizer, Closure | None, Mapping[str, Any]], StepResult]
 
@@ -32,7 +33,7 @@ StepHook = Callable[[Optimizer, Closure | None, Mapping[str, Any]], StepResult]
 class Training:
     def __init__(
         self,
-        comm: Communicator,
+        groups: Groups,
         models: Models,
         preparation: Preparation,
         calls: Calls,
@@ -41,6 +42,7 @@ class Training:
         replicas: Replicas | None,
         step_hook: StepHook,
     ) -> None:
+        self._groups, comm = groups, groups.model
         self._comm, self._models, self._preparation, self._calls = comm, models, preparation, calls
         self._randomness, self._gradients, self._replicas, self._step_hook = randomness, gradients, replicas, step_hook
         self._debug, self._lazy = comm.strategy.config.debug, comm.strategy.accelerator.lazy
@@ -51,7 +53,7 @@ class Training:
         self._closure: GlobalClosure | None = None
         # Until gradients are reduced, scaled or counted, they are torch's business alone.
         self._manages = False
-        if gradients.reducer or gradients.loss_scale:
+        if groups.world.world_size > 1 or gradients.loss_scale:
             self.manage()
 
     def manage(self) -> None:
@@ -192,7 +194,7 @@ class Training:
         has_gradients = any(one.stage is not Stage.EMPTY for one in own)
         overflowed = self._settle(own) and has_gradients
         self._closure = GlobalClosure(
-            closure, partial(self._settle, own), own, self._comm, self._gradients.loss_scale, has_gradients
+            closure, partial(self._settle, own), own, self._groups.gradients, self._gradients.loss_scale, has_gradients
         )
         return overflowed, self._closure
 
@@ -213,7 +215,8 @@ class Training:
     def _count_step(self, optimizer: Optimizer) -> None:
         record = self.optimizers[optimizer]
         if self._replicas and self._is_due(record):
-            self._randomness.compare_seeds()
+            if self._comm is self._groups.world:
+                self._randomness.compare_seeds()
             record.differed |= self._replicas.compare_weights([optimizer], record.new)
             record.new = []
             self._models.release_dropped()

@@ -43,7 +43,7 @@ def agree_on_unused(gradients: Gradients, shards: Shards) -> bool:
     return False
 
 
-def record_of(gradients: Gradients, parameters: list[Tensor], shards: Shards) -> dict[str, Any] | None:
+def record_of(gradients: Gradients, parameters: list[Tensor]) -> dict[str, Any] | None:
     """For an optimizer's parameters. What a step has used is left out: the script may not zero it again."""
     grouped, position = gradients.sets.grouped(parameters), {id(each): at for at, each in enumerate(parameters)}
     sets = {one: members for one, members in grouped.items() if one.stage is not Stage.EMPTY or one.count}
@@ -60,8 +60,7 @@ def record_of(gradients: Gradients, parameters: list[Tensor], shards: Shards) ->
             if parameter.grad is not None:
                 record["gradients"][position[id(parameter)]] = parameter.grad
                 if count and id(parameter) in count.base:
-                    base = record["base"][position[id(parameter)]] = torch.empty_like(parameter.grad)
-                    shards.rows(base)[0].copy_(count.base[id(parameter)])
+                    record["base"][position[id(parameter)]] = count.base[id(parameter)]
     # Where some are shared with another optimizer, their history may differ from the rest's.
     positions = [[position[id(each)] for each in members] for members in sets.values()]
     if any(state != states[0] for state in states) or sum(map(len, positions)) < len(parameters):
@@ -85,7 +84,7 @@ def restore(
         return
     gradients.unshared |= record["unshared"]
     stored = {id(parameters[at]) for at in record["gradients"]}
-    bases = {id(parameters[at]): shards.rows(each)[0] for at, each in record["base"].items()}
+    bases = {id(parameters[at]): each for at, each in record["base"].items()}
     for state in record.get("sets", [{**record, "parameters": range(len(parameters))}]):
         for one, members in gradients.sets.cut_out([parameters[at] for at in state["parameters"]]).items():
             one.zeroed = stored.isdisjoint(map(id, members))

@@ -14,6 +14,12 @@ from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**20
+INTERVAL = 256
+
+
+def is_due(step: int) -> bool:
+    """When to compare: at steps 1, 2, 4, 8 and so on, and from `INTERVAL` on at its multiples."""
+    return step % INTERVAL == 0 or step & (step - 1) == 0
 
 
 @torch.no_grad()

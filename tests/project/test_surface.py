@@ -1,4 +1,6 @@
-"""The public surface. A line of surface.txt is a promise: add lines, and never change or remove one."""
+"""The public surface. A line of surface.txt is a promise: never remove one, and change one only to give a
+function another keyword argument with a default.
+"""
 
 import argparse
 import inspect

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
@@ -110,10 +110,12 @@ class XlaSpmd(XlaStrategy):
     """The compiler divides the work and averages the gradients, so to the runtime this is one large device."""
 
     name = "xla_spmd"
+    axes = ("replicate", "shard", "tensor")
 
     def __init__(self, config: core.Config, accelerator: core.Accelerator, environment: core.Environment) -> None:
         super().__init__(config, accelerator, environment)
         self.devices_per_rank = config.device_count or 1
+        self._plan: Mapping[str, Any] | None = {}  # of the model that is being prepared
 
     def option_names(self) -> Collection[str]:
         return ("shard_parameters",)
@@ -136,22 +138,53 @@ class XlaSpmd(XlaStrategy):
         if runtime.process_count() > 1:
             raise core.CoreError(_NOT_ON_A_POD)
         super().setup()
-        self._mesh = spmd.Mesh(range(self.devices_per_rank), (self.devices_per_rank,), ("data",))
+        axis = "shard" if self.options.get("shard_parameters") else "replicate"
+        self._sizes = self.config.mesh or dict.fromkeys(self.axes, 1) | {axis: self.devices_per_rank}
+        self._mesh = spmd.Mesh(range(self.devices_per_rank), tuple(self._sizes.values()), tuple(self._sizes))
 
-    def _shard(self, tensor: Tensor, dimension: int) -> None:
+    def _mark(self, tensor: Tensor, axes: Mapping[int, Any]) -> None:
+        """`axes` says for some dimensions along which axes of the mesh they are split."""
         from torch_xla.distributed import spmd
 
-        spmd.mark_sharding(tensor, self._mesh, tuple("data" if at == dimension else None for at in range(tensor.dim())))
+        spmd.mark_sharding(tensor, self._mesh, tuple(axes.get(at) for at in range(tensor.dim())))
 
     def place_batch(self, tensor: Tensor) -> Tensor:
-        placed = super().place_batch(tensor)
+        placed, replicas = super().place_batch(tensor), self._sizes["replicate"] * self._sizes["shard"]
         # The compiler aborts on some uneven shards, so a short last batch is computed whole on every device.
-        if placed is not tensor and placed.dim() and placed.numel() and len(placed) % self.devices_per_rank == 0:
-            self._shard(placed, 0)
+        if placed is not tensor and placed.dim() and placed.numel() and replicas > 1 and len(placed) % replicas == 0:
+            self._mark(placed, {0: ("replicate", "shard")})
         return placed
 
+    def use_plan(self, model: Module, plan: Mapping[str, Any] | None) -> None:
+        for path, style in (plan or {}).items():
+            if not isinstance(style, str):
+                raise core.CoreError(
+                    f"The plan's style for {path} is a {type(style).__name__}, which is for torch.distributed. "
+                    "On xla_spmd give 'column', 'row' or 'whole', which work on every back end."
+                )
+        self._plan = plan
+
     def prepare_model(self, model: Module) -> Module:
-        for parameter in model.parameters() if self.options.get("shard_parameters") else ():
-            if even := [size for size in parameter.shape if size and size % self.devices_per_rank == 0]:
-                self._shard(parameter, parameter.shape.index(max(even)))
+        """Marks are hints. The compiler adds the collectives that they need, and they change no result."""
+        split, shards = _split_dimensions(model, self._plan or {}), self._sizes["shard"]
+        for parameter in () if self._plan is None else model.parameters():
+            axes: dict[int, Any] = {split[id(parameter)]: "tensor"} if id(parameter) in split else {}
+            free = [at for at, size in enumerate(parameter.shape) if at not in axes and size and size % shards == 0]
+            if shards > 1 and free:
+                axes[max(free, key=parameter.size)] = "shard"
+            if axes:
+                self._mark(parameter, axes)
         return super().prepare_model(model)
+
+
+def _split_dimensions(model: Module, plan: Mapping[str, str]) -> dict[int, int]:
+    """By the id of each parameter that the plan splits. A `Linear` holds its matrix transposed."""
+    from torch import nn
+
+    found = {}
+    for path, style in plan.items():
+        layer = model.get_submodule(path)
+        found[id(layer.weight)] = int((style == "column") == isinstance(layer, nn.Embedding))
+        if style == "column" and getattr(layer, "bias", None) is not None:
+            found[id(layer.bias)] = 0
+    return found

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.distributed.tensor import DTensor
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.strategies.fsdp.boxes import Boxes
+from builtin_plugins.strategies.fsdp.dtensors import as_plain
 
 Slots = Sequence[tuple[nn.Module, str]]
 
@@ -20,70 +23,45 @@ Slots = Sequence[tuple[nn.Module, str]]
 class Use:
     """Which of a block's parameters have got a gradient on this rank. That gradient also passes the user's hooks."""
 
-    def __init__(self, slots: Slots, earlier_hooks: Sequence[Mapping[int, Any]]) -> None:
+    def __init__(
+        self, slots: Slots, earlier_hooks: Sequence[Mapping[int, Any]], on_gradient: Callable[[], None]
+    ) -> None:
+        self._on_gradient = on_gradient
         self._earlier_hooks = earlier_hooks  # of the parameters that the shards have replaced
         self.shards: list[Tensor] = [getattr(module, name) for module, name in slots]
         self.used: set[int] = set()
         self._waiting = dict(enumerate(slots))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def listen(self, *_: Any) -> None:
+    def begin(self) -> None:
+        """A backward does. A gradient from an earlier one counts too."""
+        self.used = {at for at, shard in enumerate(self.shards) if shard.grad is not None}
+
+    def listen(self) -> None:
         for position, (module, name) in list(self._waiting.items()):
-            if (stand_in := getattr(module, name)).requires_grad and not isinstance(stand_in, DTensor):
+            if (stand_in := getattr(module, name)).requires_grad and stand_in is not self.shards[position]:
                 stand_in.register_post_accumulate_grad_hook(lambda _, at=position: self.used.add(at))
                 stand_in.register_hook(functools.partial(self._run_hooks, position))
                 del self._waiting[position]
 
     def _run_hooks(self, position: int, gradient: Tensor) -> Tensor:
+        self._on_gradient()
         for hook in (*self._earlier_hooks[position].values(), *compat.gradient_hooks(self.shards[position]).values()):
             gradient = gradient if (changed := hook(gradient)) is None else changed
         return gradient
 
 
-class Unused:
-    """A parameter that no rank has used gets zeros from `fully_shard`, where one process would leave `None`."""
-
-    def __init__(self, uses: Sequence[Use], strategy: core.Strategy) -> None:
-        self._uses, self._strategy, self._backward = uses, strategy, -1
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def follow(self, output: Any) -> Any:
-        """Called with the model's output, after `fully_shard` has put its own hooks on that."""
-        for leaf in compat.tree_leaves(output) if any(use.shards for use in self._uses) else ():
-            for tensor in vars(leaf).values() if hasattr(leaf, "__dataclass_fields__") else [leaf]:
-                if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                    tensor.register_hook(self._begin)
-        return output
-
-    def _begin(self, gradient: Tensor) -> None:
-        if self._backward != compat.current_backward():
-            self._backward = compat.current_backward()
-            for use in self._uses:
-                use.used.update(at for at, shard in enumerate(use.shards) if shard.grad is not None)
-            compat.queue_callback(self._end)
-
-    def _end(self) -> None:
-        shards = [(shard, at in use.used) for use in self._uses for at, shard in enumerate(use.shards)]
-        rows = self._strategy.all_gather_bytes(bytes(used for _, used in shards))
-        for (shard, _), *used in zip(shards, *rows, strict=True):
-            if not any(used):
-                shard.grad = None
-        for use in self._uses:
-            use.used.clear()
-
-
 class Writes:
     """What a block writes to its stand-ins would be lost with them. Its calls 1, 2, 4, 8 and so on are looked at."""
 
-    def __init__(self, name: str, slots: Slots, strategy: core.Strategy) -> None:
-        self._name, self._slots, self._strategy = name, slots, strategy
+    def __init__(self, name: str, slots: Slots, strategy: core.Strategy, boxes: Boxes) -> None:
+        self._name, self._slots, self._strategy, self._boxes = name, slots, strategy, boxes
         self._shards: list[Tensor] = [getattr(module, name) for module, name in slots]
         self._calls, self._has_warned = 0, False
         self._before: Tensor | None = None
 
     def _sums(self) -> Tensor:
         """A write through `.data` shows only in the numbers."""
-        stand_ins = [getattr(module, name).detach() for module, name in self._slots]
+        stand_ins = [as_plain(getattr(module, name)).detach() for module, name in self._slots]
         wide = torch.promote_types(stand_ins[0].dtype, torch.float32)
         return (
             torch.stack([part for each in stand_ins for part in (each.sum(dtype=wide), each.norm(dtype=wide))])
@@ -91,29 +69,31 @@ class Writes:
             .view(-1, 2)
         )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before(self, *_: Any) -> None:
+    def before(self) -> None:
         if self._slots and self._before is None and compat.current_backward() == -1:  # not a checkpoint's second run
             self._calls += 1
             self._before = self._sums() if self._calls & (self._calls - 1) == 0 else None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def after(self, *_: Any) -> None:
+    def after(self) -> None:
         before, self._before = self._before, None
         if before is None:
             return
-        rows = self._strategy.all_gather_bytes(bytes((self._sums() != before).any(1).tolist()))
+        rows = self._strategy.all_gather_bytes(bytes((self._sums() != before).any(1).tolist()), None)
         for (module, name), shard, *wrote in zip(self._slots, self._shards, *rows, strict=True):
             if any(wrote):
                 self._keep(getattr(module, name), shard, name, wrote.index(1))
 
     def _keep(self, stand_in: Tensor, shard: Tensor, name: str, rank: int) -> None:
+        if isinstance(stand_in, DTensor):
+            raise core.CoreError(
+                f"{self._name} wrote to its split weight {name!r} while it ran, and that would be lost. Set it before "
+                "prepare, or leave its layer out of the plan."
+            )
         self._calls = 0  # it may write again
         whole = self._strategy.broadcast(stand_in.detach().reshape(-1).clone(), rank, None).view(stand_in.shape)
         stand_in.data.copy_(whole)
-        local, start = self._strategy.shard_of(shard) or (shard, 0)
-        local.copy_(whole[start : start + len(local)])
+        self._boxes.fill(shard, whole)
         environment = self._strategy.environment
         if not self._has_warned and environment.global_rank == 0 and environment.world_size > 1:
             self._has_warned = True
@@ -123,3 +103,39 @@ class Writes:
                 core.CoreWarning,
                 stacklevel=2,
             )
+
+
+@contextmanager
+def refusing_grad_of(shards: Collection[int]) -> Iterator[None]:
+    """The graph holds the stand-ins, so a backward that asks for the shards' gradients would find none."""
+
+    def check(inputs: Sequence[Any]) -> None:
+        if any(id(each) in shards and isinstance(each, DTensor) for each in inputs):
+            raise core.CoreError(
+                "torch.autograd.grad and backward(inputs=...) cannot give the gradients of sharded weights. Use a "
+                "plain backward and read .grad, or prepare this model with plan='whole'."
+            )
+
+    with compat.before_each_backward(check):
+        yield
+
+
+class _NoView(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def without_views(output: Any) -> Any:
+    """Changing a view in place drops its hooks, and with them the one that gathers the weights for the backward."""
+
+    def is_view(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
+
+    if not any(map(is_view, compat.tree_leaves(output))):
+        return output
+    return compat.tree_map(lambda leaf: _NoView.apply(leaf) if is_view(leaf) else leaf, output)  # type: ignore[no-untyped-call]

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 import core
 
@@ -15,6 +16,8 @@ _Uses = Counter[int]
 
 
 def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
+    if adopted := [each for each in model.modules() if isinstance(each, FSDPModule)]:
+        return [each for each in adopted if each is not model]
     uses = _uses(model)
     if wanted is None:
         return list(_layers(model, uses, _size(model)))
@@ -27,7 +30,7 @@ def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
             f"Did you mean {type(usual[0]).__name__!r}? With several models, name the blocks of each."
         )
     for name, block in chosen.items():
-        if not _is_called(block):
+        if not is_called(block):
             raise core.CoreError(
                 f"{name} cannot be a block of fsdp, as it has no forward. Choose its members: {name}.*"
             )
@@ -60,7 +63,7 @@ def _layers(module: nn.Module, uses: _Uses, total: int) -> Iterator[nn.Module]:
     """The members of the outermost lists of layers. One that is most of the model is looked into instead."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
-        fit = is_list and _size(child) and _is_called(child) and _stands_alone(child, uses)
+        fit = is_list and _size(child) and is_called(child) and _stands_alone(child, uses)
         inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total))
         yield from inner or ([child] if fit else [])
 
@@ -69,7 +72,7 @@ def _size(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
 
 
-def _is_called(module: nn.Module) -> bool:
+def is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 

@@ -1,0 +1,38 @@
+"""A model that the user has sharded or parallelized is taken as it is, if its meshes agree with the run's."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+import core
+from builtin_plugins import compat
+
+MARK = "_core_sharded"  # on the modules that a runtime has sharded
+
+
+def check_adopted(model: nn.Module, strategy: core.Strategy) -> None:
+    name, rank, data = type(model).__name__, strategy.environment.global_rank, strategy.layout().data
+    if any(MARK in vars(module) for module in model.modules()):
+        raise core.CoreError(f"{name} is sharded already. Build it anew, and load its weights.")
+    tensor_group = {other for other, part in enumerate(data) if part == data[rank]}
+    cure = "Give the Runtime a mesh= with the same sizes, and shard on rt.mesh."
+    shards: set[int] = set()
+    for block in (each for each in model.modules() if isinstance(each, FSDPModule)):
+        shards.update(map(id, compat.shards_of(block)))
+        for mesh in compat.data_meshes_of(block):
+            if sorted(data[each] for each in mesh.mesh.flatten().tolist()) != sorted(set(data)):
+                raise core.CoreError(
+                    f"{name} is sharded over the ranks {mesh.mesh.flatten().tolist()}, which are not those that read "
+                    f"different data in this run, so its gradients would be averaged wrongly. {cure}"
+                )
+    for path, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor) and id(parameter) not in shards:
+            ranks = parameter.device_mesh.mesh.flatten().tolist()
+            is_ours = strategy.mesh is not None and compat.root_of(parameter.device_mesh) is strategy.mesh
+            if set(ranks) != tensor_group or not (is_ours or len(set(data)) == 1):
+                raise core.CoreError(
+                    f"{name}.{path} is split over the ranks {ranks}, on a mesh that is not the tensor axis of this "
+                    f"run. {cure}"
+                )

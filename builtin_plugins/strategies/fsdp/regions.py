@@ -1,0 +1,219 @@
+"""Between a column layer and its row layer, an activation stays split among the ranks of a tensor group.
+
+It is a DTensor there, with the shape that it has on one device. So the model's code needs no change, and whatever it
+does with the activation gives the result of one device. An operation that is not known to work on the parts gets the
+gathered tensor: a poor plan is slow, and never wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.overrides import TorchFunctionMode
+
+import core
+from builtin_plugins import compat
+
+
+def _names(text: str) -> frozenset[str]:
+    """Of torch's functions and methods, without the underscores at their ends."""
+    return frozenset(text.split())
+
+
+# These only look at a tensor.
+_LOOKS = _names("""
+    dim ndimension size numel nelement stride element_size storage_offset data_ptr untyped_storage
+    get set delete len hash requires_grad retain_grad detach get_device
+""")
+_AUGMENTED = _names("iadd isub imul itruediv idiv")
+# DTensor's own rules serve these, and all pointwise operators.
+_ON_PARTS = _AUGMENTED | _names("""
+    view reshape view_as reshape_as flatten unflatten transpose permute movedim swapaxes t
+    squeeze unsqueeze expand expand_as repeat repeat_interleave contiguous clone getitem narrow
+    select split chunk unbind cat concat stack to type type_as float double half bfloat16
+    sum mean var amax softmax log_softmax layer_norm rms_norm linear matmul einsum masked_fill where
+    gelu silu relu leaky_relu elu mish softplus tril triu zeros_like ones_like empty_like
+    radd rsub rmul truediv rtruediv rdiv rpow invert and or
+""")
+# These treat each index of their leading dimensions alone, such as each head.
+_BY_HEAD = {"scaled_dot_product_attention", "matmul"}
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    overloads: list[str] = getattr(operator := getattr(torch.ops.aten, name, None), "overloads", list)()
+    tags = {tag for each in overloads for tag in getattr(operator, each).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    values = [*args, *kwargs.values()]
+    values += [inner for each in values if isinstance(each, list | tuple) for inner in each]
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def _mapped(function: Callable[[Tensor], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def visit(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(visit, value))
+        return function(value) if isinstance(value, Tensor) else value
+
+    return visit(args), {key: visit(value) for key, value in kwargs.items()}
+
+
+def gathered(value: Any) -> Any:
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+class Region(TorchFunctionMode):
+    """It is entered around the call of a module that holds both layers.
+
+    That call is not compiled: `torch.compile` fails on such DTensors as soon as a batch has another size.
+    """
+
+    def __init__(self, mesh: DeviceMesh, strategy: core.Strategy) -> None:
+        super().__init__()
+        self._mesh, self._strategy = mesh, strategy
+        self.is_open = False
+        self.in_layer = False  # a split layer is running, which torch sees to
+        self._last_input: tuple[Tensor, tuple[int, bool], DTensor] | None = None
+        self._told: set[str] = set()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_open:
+            return forward(*args, **kwargs)
+        self.is_open, self.in_layer = True, False
+        try:
+            with self:
+                result = forward(*args, **kwargs)
+        finally:
+            self.is_open, self._last_input = False, None
+        is_split = any(isinstance(each, DTensor) for each in compat.tree_leaves(result))
+        return compat.tree_map(gathered, result) if is_split else result
+
+    def column_input(self, tensor: Tensor) -> Tensor:
+        """Layers with one input, such as query, key and value, then add up its gradient in one exchange."""
+        if isinstance(tensor, DTensor) or not self.is_open or tensor.is_inference():
+            return tensor
+        state = compat.version_of(tensor), torch.is_grad_enabled()
+        if self._last_input is None or self._last_input[0] is not tensor or self._last_input[1] != state:
+            self._last_input = tensor, state, self.replicated(tensor)
+        return self._last_input[2]
+
+    def replicated(self, tensor: Tensor) -> DTensor:
+        """The backward of this adds up the ranks' parts of its gradient, as a norm's weight inside a region needs."""
+        if isinstance(tensor, DTensor):
+            return tensor
+        return DTensor.from_local(tensor, self._mesh, [Replicate()], run_check=False)
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [] if self.in_layer else _tensors(args, kwargs)
+        split = [each for each in tensors if isinstance(each, DTensor)]
+        if not split:
+            return function(*args, **kwargs)
+        full = getattr(function, "__name__", "")
+        name, is_private = full.strip("_"), full.startswith("_") and not full.endswith("__")
+        if name in _LOOKS or is_private or name.startswith(("is_", "register_")):
+            return function(*args, **kwargs)
+        if any(each.device_mesh != self._mesh for each in split):
+            return function(*args, **kwargs)
+        if name == "cat" and args and args[0][0].shape == (0,):  # a cache of keys starts so, and DTensor refuses it
+            args = (args[0][1:], *args[1:])
+        if name in _BY_HEAD and (dim := self._head_dimension(tensors)):
+            return self._by_head(function, args, kwargs, dim)
+        if name == "dropout" and args and args[0] is split[0] and isinstance(split[0].placements[0], Shard):
+            return self._dropout(function, args, kwargs)
+        in_place = (full.endswith("_") and not full.endswith("__")) or name in _AUGMENTED
+        writes_to_plain = "out" in kwargs or (in_place and args[0] is not split[0])
+        if (name in _ON_PARTS or _is_pointwise(name)) and not writes_to_plain:
+            try:
+                return self._on_parts(function, args, kwargs)
+            except (RuntimeError, IndexError, AssertionError) as error:
+                if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+                    raise
+        return self._on_whole(function, args, kwargs)
+
+    def _on_parts(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = _mapped(self.replicated, args, kwargs)
+        result = function(*args, **kwargs)
+        return gathered(result) if isinstance(result, DTensor) and result.placements[0].is_partial() else result
+
+    def _on_whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (name := getattr(function, "__name__", "")) not in self._told:
+            self._told.add(name)
+            logging.getLogger("core").info("%s gets a split tensor, which is gathered for it", name)
+        first, (args, kwargs) = args[0] if args else None, _mapped(gathered, args, kwargs)
+        if not isinstance(first, DTensor) or first.is_inference():
+            return function(*args, **kwargs)
+        whole = args[0].clone()  # it may be written to
+        version, result = compat.version_of(whole), function(whole, *args[1:], **kwargs)
+        if compat.version_of(whole) == version:
+            return result
+        first.copy_(self.replicated(whole))
+        return first if result is whole else result
+
+    def _head_dimension(self, tensors: list[Tensor]) -> int | None:
+        """The one leading dimension, counted from the end, along which the split ones among these are split."""
+        placed = [(each.placements[0], each.dim()) for each in tensors if isinstance(each, DTensor)]
+        dims = {getattr(placement, "dim", 0) - dims for placement, dims in placed if not placement.is_replicate()}
+        if (
+            len(dims) != 1
+            or (dim := dims.pop()) >= -2
+            or any(type(each) not in (Shard, Replicate) for each, _ in placed)
+        ):
+            return None
+        sizes = [each.shape[dim] for each in tensors if each.dim() >= -dim]
+        is_even = all(size == 1 or size % self._mesh.size() == 0 for size in sizes) and max(sizes) > 1
+        return dim if is_even and all(each.dim() > 1 for each in tensors) else None
+
+    def _by_head(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int) -> Tensor:
+        def own_heads(tensor: Tensor) -> Tensor:
+            if tensor.dim() >= -dim and tensor.shape[dim] > 1:
+                return self.replicated(tensor).redistribute(placements=[Shard(tensor.dim() + dim)]).to_local()
+            if not isinstance(tensor, DTensor) and not tensor.requires_grad:
+                return tensor
+            shared = self.replicated(tensor).redistribute(placements=[Replicate()])
+            return shared.to_local(grad_placements=[Partial()])
+
+        args, kwargs = _mapped(own_heads, args, kwargs)
+        with self._own_draws(bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))):
+            result = function(*args, **kwargs)
+        return DTensor.from_local(result, self._mesh, [Shard(result.dim() + dim)], run_check=False)
+
+    def _dropout(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        tensor, given = args[0], dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
+        if not given.get("p", 0.5) or not given.get("training", given.get("train", True)):
+            return tensor  # type: ignore[no-any-return]
+        with self._own_draws(True):
+            local = function(tensor.to_local().clone(), *args[1:], **kwargs).contiguous()
+        stride = torch.empty(tensor.shape, device="meta").stride()
+        result = DTensor.from_local(local, self._mesh, tensor.placements, shape=tensor.shape, stride=stride)
+        return tensor.copy_(result) if given.get("inplace") else result
+
+    @contextmanager
+    def _own_draws(self, draws: bool) -> Iterator[None]:
+        """The group shares its random stream, yet the masks of different heads have to be independent."""
+        if not draws:
+            yield
+            return
+        accelerator, device = self._strategy.accelerator, self._strategy.device
+        seed = int(torch.randint(2**62, (), device="cpu")) + self._mesh.get_local_rank()
+        on_host, on_device = torch.get_rng_state(), accelerator.get_rng_state(device)
+        torch.default_generator.manual_seed(seed)
+        accelerator.manual_seed(device, seed)
+        try:
+            yield
+        finally:
+            torch.set_rng_state(on_host)
+            if on_device is not None:
+                accelerator.set_rng_state(device, on_device)

@@ -1,0 +1,183 @@
+"""From `prepare(plan=)`, or a model's own plan, to the layers that a strategy splits along the tensor axis."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from torch import nn
+
+from core._contracts.errors import CoreError, log, nearest, suggest, warn
+from core._distributed.communicator import Communicator
+
+Plan = Mapping[str, Any] | Literal["whole"] | None
+Styles = dict[str, Any]  # by a module's full path
+
+_STYLES = ("column", "row", "whole")
+# The styles in a transformers model's own plan. A layer with any other stays whole, which changes no result.
+_OWN_STYLES = dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "embedding_colwise"), "column")
+_OWN_STYLES |= dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "embedding_rowwise"), "row")
+# Where attention modules keep the width of a head, or else the number of heads.
+_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
+
+
+def resolve_plans(plan: Any, models: Sequence[nn.Module], comm: Communicator) -> dict[nn.Module, Styles | None]:
+    """What `Strategy.use_plan` gets for each model. Nothing is changed, so a refusal leaves the models as they were."""
+    if isinstance(plan, str) and plan.strip().lower() == "whole":
+        return dict.fromkeys(models)
+    given = None if plan is None else _parsed(plan)
+    size = comm.strategy.config.mesh["tensor"] if comm.strategy.config.mesh else 1
+    if size == 1 or not models:
+        return {model: {} for model in models}
+    _check_matches(given or {}, models)
+    plans: dict[nn.Module, Styles | None] = {}
+    for model in models:
+        is_split = any(hasattr(each, "device_mesh") for each in model.parameters())
+        styles = _matched(model, given) if given is not None else {} if is_split else _own_plan(model, size)
+        notices = list(_untie(model, styles))
+        _check_sizes(model, styles, size)
+        if not styles and not is_split and given is None:
+            notices.append(
+                f"{type(model).__name__} has no plan for the mesh's tensor axis, so {size} devices repeat the same "
+                "work. Give prepare a plan={'path': 'column', ...}, or plan='whole' if that is meant."
+            )
+        for notice in notices if comm.is_global_zero else ():
+            warn(notice)
+        log("%d layers of %s are split along the tensor axis", len(styles), type(model).__name__)
+        plans[model] = styles
+    return plans
+
+
+def _parsed(plan: Any) -> dict[str, Any]:
+    if not isinstance(plan, Mapping) or not all(isinstance(path, str) for path in plan):
+        raise CoreError(
+            f"plan={reprlib.repr(plan)} is not valid. Give 'whole', or a map such as "
+            "{'layers.*.up': 'column', 'layers.*.down': 'row'}."
+        )
+    parsed = {path.strip(): each.strip().lower() if isinstance(each, str) else each for path, each in plan.items()}
+    for path, style in parsed.items():
+        if isinstance(style, str) and style not in _STYLES:
+            cure = suggest(_OWN_STYLES.get(style, style), _STYLES)
+            raise CoreError(f"The plan's style {style!r} for {path!r} is not valid. {cure}")
+    return parsed
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """A `*` stays within one part of the path."""
+    parts, patterns = path.split("."), pattern.split(".")
+    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+
+
+def _check_matches(plan: Mapping[str, Any], models: Sequence[nn.Module]) -> None:
+    paths = [path for model in models for path, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in plan:
+        if not any(_fits(path, pattern) for path in paths):
+            general = dict.fromkeys(".".join("*" if p.isdigit() else p for p in path.split(".")) for path in paths)
+            match = next((each for each in general if each.endswith(f".{pattern}")), None) or nearest(pattern, general)
+            raise CoreError(
+                f"The plan's path {pattern!r} matches no module of {' or '.join(type(m).__name__ for m in models)}. "
+                + (f"Did you mean {match!r}?" if match else "Take the paths from model.named_modules().")
+            )
+
+
+def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
+    """A later entry beats an earlier one, and `whole` covers all that is inside its module."""
+    styles: Styles = {}
+    paths = {module: path for path, module in model.named_modules()}
+    for pattern, style in plan.items():
+        for path, module in model.named_modules(remove_duplicate=False):
+            if not _fits(path, pattern):
+                continue
+            if style == "whole":
+                styles = {key: each for key, each in styles.items() if key not in map(paths.get, module.modules())}
+            elif not isinstance(style, str):
+                styles[paths[module]] = style
+            elif _can_split(layer := _layer(module)):
+                styles[paths[layer]] = style
+            else:
+                raise CoreError(
+                    f"The plan splits {path}, which is a {type(module).__name__}. {style!r} is for an nn.Linear, or an "
+                    "nn.Embedding without sparse or max_norm. Name such layers, or give a ParallelStyle."
+                )
+    return styles
+
+
+def _own_plan(model: nn.Module, size: int) -> Styles:
+    styles: Styles = {}
+    for prefix, owner in model.named_modules():
+        for pattern, name in (vars(owner).get("_tp_plan") or {}).items():
+            for path, module in owner.named_modules(prefix=prefix):
+                if name in _OWN_STYLES and _fits(path, f"{prefix}.{pattern}".lstrip(".")):
+                    layer, style = _layer(module), _OWN_STYLES[name]
+                    stands_alone = name not in ("colwise", "rowwise") or not pattern.count(".")
+                    # A vocabulary often has an odd size, which is no reason to refuse the model.
+                    if _can_split(layer) and not (stands_alone and _width(layer, style) % size):
+                        styles[path if layer is module else f"{path}.base_layer"] = style
+    return styles
+
+
+def _layer(module: nn.Module) -> nn.Module:
+    """An adapter, such as LoRA, takes the place of a layer and keeps it inside."""
+    return inner if isinstance(inner := getattr(module, "base_layer", None), nn.Module) else module
+
+
+def _can_split(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Embedding) and (layer.sparse or layer.max_norm is not None):
+        return False
+    return isinstance(layer, nn.Linear | nn.Embedding) and type(layer.weight) is nn.Parameter
+
+
+def _split_dim(layer: nn.Module, style: str) -> int:
+    """Of its weight. A `Linear` holds its matrix transposed."""
+    return int((style == "column") == isinstance(layer, nn.Embedding))
+
+
+def _width(layer: nn.Module, style: str) -> int:
+    return layer.get_parameter("weight").shape[_split_dim(layer, style)]
+
+
+def _untie(model: nn.Module, styles: Styles) -> Iterator[str]:
+    """Tied weights are split alike or not at all. Yields a notice for each that this keeps whole."""
+    users: dict[int, dict[str, int | None]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_split = isinstance(style := styles.get(path), str)
+            dim = _split_dim(module, str(style)) if is_split and name == "weight" else -1 if is_split else None
+            users.setdefault(id(parameter), {})[path] = dim
+    for dims in users.values():
+        if len(set(dims.values())) > 1 and (split := [path for path in dims if isinstance(styles.get(path), str)]):
+            for path in split:
+                del styles[path]
+            yield (
+                f"{' and '.join(dims)} share a weight, which the plan does not split alike, so it stays whole. A "
+                "'row' embedding goes with a 'column' output layer."
+            )
+
+
+def _check_sizes(model: nn.Module, styles: Styles, size: int) -> None:
+    sizes: dict[str, int] = {}
+    for path, style in styles.items():
+        if isinstance(style, str):
+            layer = model.get_submodule(path)
+            width, parent = _width(layer, style), path.removesuffix(".base_layer").rpartition(".")[0]
+            if heads := _heads(model.get_submodule(parent), width):
+                sizes[f"{heads} head(s) of {path}"] = heads
+            sizes[f"{width} {style}s of {path}"] = width
+    if what := next((what for what, count in sizes.items() if count % size), None):
+        common = math.gcd(*sizes.values())
+        fitting = ", ".join(str(each) for each in range(1, min(common, 64) + 1) if common % each == 0)
+        raise CoreError(
+            f"The mesh's tensor={size} does not divide the {what}. With this plan, {type(model).__name__} fits these "
+            f"sizes of the tensor axis: {fitting}. Choose one, or leave that layer out of the plan."
+        )
+
+
+def _heads(parent: nn.Module, width: int) -> int | None:
+    numbers = {name: value for name, value in vars(parent).items() if type(value) is int and value > 0}
+    counts = [width // numbers[name] for name in _HEAD_WIDTHS if name in numbers and width % numbers[name] == 0]
+    counts += [numbers[name] for name in _HEAD_COUNTS if name in numbers and width % numbers[name] == 0]
+    return counts[0] if counts else None

@@ -1,0 +1,58 @@
+"""The script and the plans of tests/mesh, on four devices of XLA's CPU runtime."""
+
+import pytest
+import torch
+from support import assert_same
+from transformer import build, prepared, train, train_plainly, weights
+
+import core
+
+# The tensor axis alone, and each pair of axes.
+MESHES = ["tensor=2", "replicate=2,shard=2", "shard=2,tensor=2", "replicate=2,tensor=2"]
+
+
+def stint(rt, kind, path=None, until=None):
+    state = prepared(rt, *build(kind, torch.float32))
+    if path and path.exists():
+        rt.load(path, state)
+    norms = train(rt, state, until)
+    if path:
+        rt.save(path, state)
+    return norms, weights(rt, state["model"]), placement(rt, state["model"])
+
+
+def placement(rt, model):
+    """Into how many parts the compiler has cut the rows and the columns of a column layer, after training."""
+    if rt.accelerator.name != "xla":
+        return None
+    import torch_xla
+
+    weight = next(each for name, each in model.named_parameters() if "up" in name)
+    return torch_xla._XLAC._get_xla_sharding_spec(weight).partition("devices=[")[2].partition("]")[0].split(",")[:2]
+
+
+def runs(quick):
+    every = [(kind, mesh) for kind in ("hand-written", "Llama") for mesh in MESHES]
+    return [pytest.param(*each, marks=[pytest.mark.slow] * (each not in quick)) for each in every]
+
+
+@pytest.mark.parametrize(("kind", "mesh"), runs(quick=[("Llama", "shard=2,tensor=2")]))
+def test_a_transformer_ends_as_in_plain_pytorch(kind, mesh):
+    expected, expected_norms = train_plainly(build(kind, torch.float32)[0])
+    ((norms, found, parts),) = core.launch(stint, kind, mesh=mesh)
+    assert norms == pytest.approx(expected_norms, rel=1e-5)
+    assert_same(found, expected, atol=1e-5)
+    assert parts == {"replicate=2,shard=2": ["2", "1"], "shard=2,tensor=2": ["2", "2"]}.get(mesh, ["2", "1"])
+
+
+@pytest.mark.slow
+def test_a_run_moves_between_xla_and_cpu_ranks(tmp_path):
+    stations = [("xla", "shard=2,tensor=2"), ("cpu", "shard=2,tensor=2"), ("xla", "replicate=2,shard=2")]
+    for (accelerator, mesh), until in zip(stations, (1, 3, None), strict=True):
+        results = core.launch(stint, "hand-written", tmp_path / "run", until, accelerator=accelerator, mesh=mesh)
+    assert_same(results[0][1], train_plainly(build("hand-written", torch.float32)[0])[0], atol=1e-5)
+
+
+def test_a_mesh_chooses_the_strategy():
+    with pytest.raises(core.CoreError, match=r"xla_parallel.*the mesh has a tensor axis"):
+        core.launch(print, strategy="xla_parallel", mesh="tensor=2")
