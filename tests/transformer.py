@@ -38,7 +38,7 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width=16, heads=4, depth=3):
+    def __init__(self, width=16, heads=4, depth=2):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, width)
         self.layers = nn.ModuleList(Layer(width, heads) for _ in range(depth))
@@ -59,7 +59,7 @@ class Transformer(nn.Module):
 def from_transformers(family="Llama", **changes):
     import transformers
 
-    sizes = {"hidden_size": 16, "intermediate_size": 26, "num_hidden_layers": 3, "head_dim": 4}
+    sizes = {"hidden_size": 16, "intermediate_size": 26, "num_hidden_layers": 2, "head_dim": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "initializer_range": 0.2}
     model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**sizes | changes))
     # transformers computes these norms in float32, which would round away what the tests look for.

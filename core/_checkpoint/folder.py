@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from attrs import frozen
 
 from core._contracts.errors import CoreError, describe
 
-FORMAT, VERSION = "core-checkpoint", 1
+FORMAT, VERSION = "core-checkpoint", 2
 MANIFEST = "manifest.json"
 DATA = re.compile(r"data-[0-9a-f]{16}")
 
@@ -35,6 +36,7 @@ def sync(path: Path) -> None:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """Its content, with the `version` of its format."""
     file = path / MANIFEST
     if not path.is_dir():
         raise CoreError(f"There is no checkpoint at {path}. Give the folder that rt.save wrote.")
@@ -51,10 +53,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
     version, content = manifest.get("version"), manifest.get("content")
     if type(version) is int and version > VERSION:
         raise CoreError(f"{file} has format {version}, and this core reads up to {VERSION}. Install a newer core.")
-    intact = type(version) is int and version == VERSION and manifest.get("sha256") == _checksum(content)
+    intact = type(version) is int and version >= 1 and manifest.get("sha256") == _checksum(content)
     if not intact or not isinstance(content, dict) or not DATA.fullmatch(str(content.get("folder"))):
         raise CoreError(f"{file} is damaged or was edited: its checksum does not match. Restore it from a copy.")
-    return content
+    return content | {"version": version}
 
 
 @frozen
@@ -91,7 +93,8 @@ class Draft:
         return self._root / f"data-{self.token}"
 
     def commit(self, content: dict[str, Any]) -> None:
-        content = {"folder": self.data.name, **content}
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        content = {"folder": self.data.name, "number": self._last_number() + 1, "time": now, **content}
         manifest = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "content": content}
         (written := self.data / MANIFEST).write_text(json.dumps(manifest, allow_nan=False))
         for path in (written, self.data, self._root):
@@ -102,6 +105,12 @@ class Draft:
             os.rename(self._root, self.path)
             sync(self.path.parent)
         self._sweep(keep=self.data.name)
+
+    def _last_number(self) -> int:
+        try:
+            return int(read_manifest(self.path).get("number", 1))
+        except (CoreError, OSError):  # there is none, or it is damaged
+            return 0
 
     def abandon(self) -> None:
         if self.is_first:

@@ -18,10 +18,10 @@ from core._checkpoint.entries import check_path, kinds_of
 from core._checkpoint.folder import MANIFEST, read_manifest
 from core._checkpoint.optimizers import Optimizers, averaged
 from core._checkpoint.parts import Parts
-from core._checkpoint.tensors import Reader
+from core._checkpoint.reader import open_tensors
 from core._checkpoint.values import decode
 from core._checkpoint.weights import plan_weights, read_weights
-from core._contracts.errors import CoreError, describe, suggest
+from core._contracts.errors import CoreError, describe, suggest, warn
 from core._data.loader import check_resumable
 from core._model.placement import parameters_of
 from core._utils import compat
@@ -48,7 +48,7 @@ def _load(parts: Parts, loading: _Loading, path: object) -> None:
         raise
     parts.together(f"Loading from {path} stopped part of the way", loading.load_rest)
     parts.flush()
-    loading.load_random_state()
+    loading.finish()
 
 
 @contextmanager
@@ -68,6 +68,7 @@ class _Loading:
         self._undo: list[tuple[Any, Any]] = []
         self._steps: list[Callable[[], Any]] = []
         self._random: Any = None
+        self._notices: list[str] = []
 
     def plan(self) -> str | None:
         kinds = kinds_of(self._state)
@@ -78,11 +79,9 @@ class _Loading:
             return None
         content = read_manifest(self._path)
         with malformed(self._path):
-            self._reader, self._ranks, entries = Reader(self._path, content), content["ranks"], content["entries"]
-            self._reader.verify(self._comm.rank, self._comm.world_size)
-            self._has_own = self._comm.rank < len(self._ranks)
-            self._same_size = len(self._ranks) == self._comm.world_size
-            self._own = self._ranks[self._comm.rank if self._has_own else 0]
+            self._reader = open_tensors(self._path, content)
+            content |= self._find_own(content)
+            entries = content["entries"]
             for name in kinds:
                 if name not in entries:
                     raise CoreError(f"It holds nothing named {name!r}. {suggest(name, entries)}")
@@ -91,8 +90,39 @@ class _Loading:
             for name, entry in entries.items():
                 if name in kinds or entry["kind"] == "value":
                     self._plan_entry(name, kinds.get(name, "value"), entry)
+            if "optimizer" in kinds.values():
+                self._plan_strategy(content.get("strategy"))
             self._random = decode(self._own["random"], self._tensor)
         return str(content["folder"])
+
+    def _find_own(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        """Choose the stored rank that this one goes on from. Returns what is different for its model."""
+        ranks, groups = content["ranks"], self._parts.groups
+        stored = content.get("layout") or {"data": list(range(len(ranks))), "model": [0] * len(ranks)}
+        self._same_layout = stored == {"data": list(groups.layout.data), "model": list(groups.layout.model)}
+        self._has_own = groups.data.rank in stored["data"]
+        position = self._comm.rank if self._same_layout else self._has_own and stored["data"].index(groups.data.rank)
+        self._own = ranks[position]
+        model = stored["model"][position if self._same_layout else 0]
+        self._ranks = [each for each, label in zip(ranks, stored["model"], strict=True) if label == model]
+        if len(self._ranks) < len(ranks) and not self._same_layout:
+            self._notices.append(
+                f"The ranks that wrote {self._path} each trained weights of their own, and this run has another "
+                "layout, so all its ranks go on from rank 0's."
+            )
+        own = self._own.get("model") if self._same_layout else None
+        return {"entries": content["entries"] | own["entries"], "loss_scale": own["loss_scale"]} if own else {}
+
+    def _plan_strategy(self, stored: Mapping[str, Any] | None) -> None:
+        strategy, state = self._comm.strategy, {}
+        if stored and stored["name"] == strategy.name:
+            state = decode(stored["state"], self._tensor, dict(strategy.state_dict()))
+        elif stored:
+            self._notices.append(
+                f"{self._path} holds state of the strategy {stored['name']!r}, which {strategy.name!r} cannot use, so "
+                "this run goes on without it."
+            )
+        self._steps.append(lambda: strategy.load_state_dict(state))
 
     def _plan_file(self, kinds: Mapping[str, str]) -> None:
         weights = read_weights(self._path)
@@ -109,9 +139,7 @@ class _Loading:
     def _tensor(self, key: str, on_device: bool, like: Any) -> Tensor:
         stored = self._reader.find(key, on_device)
         if isinstance(like, Tensor) and self._shards.is_sharded(like) and tuple(like.shape) == stored.shape:
-            tensor = torch.empty_like(like.detach(), dtype=stored.dtype)
-            stored.rows_for(like, self._shards).copy_to(self._shards.rows(tensor)[0])
-            return tensor
+            return stored.read(like, self._shards).copy_to(torch.empty_like(like.detach(), dtype=stored.dtype))
         return stored.whole().to(like.device if isinstance(like, Tensor) else self._comm.device if on_device else "cpu")
 
     def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
@@ -126,7 +154,7 @@ class _Loading:
                 f"Pass the same kind of thing as to save, or leave {name!r} out."
             )
         if kind == "model":
-            weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_size else {})
+            weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_layout else {})
             self._steps.append(plan_weights(name, item, weights, self._shards))  # type: ignore[arg-type]
         elif kind == "optimizer":
             self._plan_optimizer(name, item, entry)
@@ -148,9 +176,9 @@ class _Loading:
         else:  # it wraps others, in a form of its own
             self._objects.append((name, optimizer, decode(entry["state"], self._tensor, optimizer.state_dict())))
         by_rank = [rank["entries"].get(name) for rank in self._ranks]
-        is_local = any(by_rank) and self._same_size and not self._shards.in_use
+        is_local = any(by_rank) and self._same_layout and not self._shards.in_use
         if is_local:
-            unused = self._stored(by_rank[self._comm.rank])
+            unused = self._stored(by_rank[self._parts.groups.model.rank])
         elif any(by_rank):
             unused = averaged(list(map(self._stored, by_rank)), len(parameters_of(optimizer)))
         else:
@@ -193,7 +221,9 @@ class _Loading:
         for step in self._steps:
             step()
 
-    def load_random_state(self) -> None:
+    def finish(self) -> None:
+        for notice in self._notices if self._comm.is_global_zero else ():
+            warn(notice)
         if self._random:
             self._parts.randomness.restore(self._random, self._has_own)
             self._parts.loaders.prepared |= self._random.get("loaders", {})

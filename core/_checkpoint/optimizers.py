@@ -37,13 +37,12 @@ def _beside(parameter: Tensor, value: Any, dtype: torch.dtype | None, shards: Sh
     if not isinstance(value, Stored):
         return value.to(parameter.device, dtype) if isinstance(value, Tensor) else value
     dtype, alike = dtype or value.dtype, value.shape == tuple(parameter.shape)
-    rows = value.rows_for(parameter, shards) if alike else value.rows()
+    pieces = value.read(parameter if alike else None, shards)
 
     def make() -> Tensor:
         like = parameter.detach()
         tensor = torch.empty_like(like, dtype=dtype) if alike else like.new_empty(value.shape, dtype=dtype)
-        rows.copy_to(shards.rows(tensor)[0])
-        return tensor
+        return pieces.copy_to(tensor)
 
     return _Later(make)
 

@@ -49,7 +49,7 @@ def read_weights(path: Path) -> dict[str, Any]:
         raise CoreError(f"{path} holds a {type(weights).__name__}. Write it with torch.save(model.state_dict()).")
     for key, each in weights.items():
         if hasattr(each, "full_tensor"):
-            raise CoreError(f"{key} in {path} is one rank's rows of a sharded weight. Use rt.save, and `core export`.")
+            raise CoreError(f"{key} in {path} is one rank's part of a sharded weight. Use rt.save, and `core export`.")
         if isinstance(each, Mapping) and not key.endswith("_extra_state"):
             raise CoreError(f"{path} holds more than weights: {list(weights)[:5]}. Save the part with the model alone.")
     return {
@@ -86,11 +86,11 @@ def plan_weights(name: str, model: nn.Module, stored: Mapping[str, Any], shards:
                 f"{source.shape} {source.dtype} there. Build the model as it was when it was saved."
             )
         else:
-            copies[id(target)] = target, source.rows_for(target, shards)
+            copies[id(target)] = target, source.read(target, shards)
 
     def load() -> None:
-        for target, rows in copies.values():
-            rows.copy_to(shards.rows(target)[0])
+        for target, pieces in copies.values():
+            pieces.copy_to(target)
         live.update(others)
         model.load_state_dict(
             live

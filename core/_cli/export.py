@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _read(source: Path, content: dict[str, Any], name: str | None) -> dict[str, Any]:
     from core._checkpoint.loading import malformed
-    from core._checkpoint.tensors import Reader
+    from core._checkpoint.reader import open_tensors
     from core._checkpoint.values import decode
 
     with malformed(source):
@@ -47,7 +47,7 @@ def _read(source: Path, content: dict[str, Any], name: str | None) -> dict[str, 
             raise UsageError(f"{source} holds several models. Choose one with --name: {', '.join(models)}.")
         if name is not None and name not in models:
             raise UsageError(f"{source} holds no model named {name!r}. {suggest(name, models)}")
-        (reader := Reader(source, content)).check_sizes()
+        reader = open_tensors(source, content)
         read: dict[str, Any] = {}
 
         def fetch(key: str, on_device: bool, like: Any) -> Any:
@@ -60,8 +60,7 @@ def _read(source: Path, content: dict[str, Any], name: str | None) -> dict[str, 
 
 def _write(weights: dict[str, Any], path: Path, suffix: str) -> None:
     import torch
-
-    from core._checkpoint.tensors import write_safetensors
+    from safetensors.torch import save_file
 
     if suffix != ".safetensors":
         torch.save(weights, path)
@@ -72,5 +71,8 @@ def _write(weights: dict[str, Any], path: Path, suffix: str) -> None:
                 raise CoreError(f"{key} is not a dense tensor, so safetensors cannot hold it. Export to a .pt file.")
             apart[key] = value.clone() if id(value) in seen else value  # it cannot hold a tie either
             seen.add(id(value))
-        write_safetensors(apart, path)
+        path.touch()
+        mode = path.stat().st_mode
+        save_file(apart, path, {"format": "pt"})
+        path.chmod(mode)  # safetensors may have put a private temporary file in its place
     sync(path)

@@ -51,11 +51,6 @@ class Shards:
         found = self._local_shard(tensor) if self.in_use else None
         return [(tensor, (0,) * tensor.dim())] if found is None else found[0]
 
-    def rows(self, tensor: Tensor) -> tuple[Tensor, int]:
-        """The one box of a tensor that is sharded by its rows, and the index of the first."""
-        ((local, start),) = self.boxes(tensor)
-        return local, start[0] if start else 0
-
     def counted(self, tensor: Tensor) -> Sequence[Box]:
         """Over all ranks, these boxes hold each of the tensor's numbers once."""
         boxes, counts = self._local_shard(tensor) or (self.boxes(tensor), self._comm.rank == 0)

@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import core
-from core._checkpoint import tensors
+from core._checkpoint import writer
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def random_value(generator, depth=0):
 
 
 def test_plain_values_come_back_with_their_types(rt, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "FILE_BYTES", 16)  # so that tensors span files
+    monkeypatch.setattr(writer, "FILE_BYTES", 16)  # so that tensors span files
     generator = random.Random(0)
     state = {"leaves": LEAVES, **{f"tree {number}": random_value(generator) for number in range(20)}}
     rt.save(tmp_path, state)
@@ -140,12 +140,12 @@ DAMAGE = {
     "it has no manifest.json": lambda path: (path / "manifest.json").unlink(),
     "manifest.json is damaged .JSON": lambda path: os.truncate(path / "manifest.json", 99),
     "manifest.json was not written by rt.save": lambda path: (path / "manifest.json").write_text("[]"),
-    "has format 2.* newer core": lambda path: edit(path, lambda manifest: manifest.update(version=2)),
+    "has format 3.* newer core": lambda path: edit(path, lambda manifest: manifest.update(version=3)),
     "was edited": lambda path: edit(path, lambda manifest: manifest["content"].update(loss_scale=1)),
     "does not follow the format": lambda path: edit(path, lambda manifest: manifest["content"].pop("ranks"), seal=True),
-    "rank-0-0.safetensors is missing": lambda path: data_file(path).unlink(),
-    "rank-0-0.safetensors has 99 bytes": lambda path: os.truncate(data_file(path), 99),
-    "rank-0-0.safetensors is damaged": lambda path: flip(data_file(path), -1),
+    "rank-0-0.bin is missing": lambda path: data_file(path).unlink(),
+    "rank-0-0.bin has 99 bytes": lambda path: os.truncate(data_file(path), 99),
+    "rank-0-0.bin is damaged": lambda path: flip(data_file(path), -1),
 }
 
 
@@ -247,14 +247,18 @@ def test_export_writes_what_plain_pytorch_loads_strictly(rt, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.pt", "a.safetensors", "run"]
 
 
-def test_a_checkpoint_of_format_1_opens(rt):
-    """Two ranks of fsdp wrote it, one batch into their second step. It is never to be written anew."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_opens(rt, version):
+    """Each was written one batch into the second step, and is never to be written anew.
+
+    Two ranks of fsdp wrote format 1, and four on `shard=2,tensor=2` format 2.
+    """
     model = mlp(seed=1)
     loader = DataLoader(regression(12), 4)
     state = dict(
         zip(("model", "optimizer", "loader"), rt.prepare(model, adamw(model.parameters()), loader), strict=True)
     )
-    rt.load(ROOT / "tests/data/format-1", state)
+    rt.load(ROOT / f"tests/data/format-{version}", state)
     for x, y in state["loader"]:
         rt.backward(plain_loss(state["model"], x, y), count=len(x))
     rt.optimizer_step(state["optimizer"])
@@ -271,9 +275,9 @@ def test_a_checkpoint_of_format_1_opens(rt):
 CRASHES = """
     import itertools, os, random, signal, sys, time
     import torch, core
-    from core._checkpoint import tensors
+    from core._checkpoint import writer
 
-    tensors.FILE_BYTES = 2**18
+    writer.FILE_BYTES = 2**18
     torch.set_num_threads(1)
     rt, generator, found = core.Runtime(accelerator="cpu"), random.Random(0), set()
 

@@ -249,7 +249,7 @@ def test_shards_in_the_wrong_place_name_the_cure(rt):
         model.sample(2)
     with tempfile.NamedTemporaryFile(suffix=".pt") as file:
         torch.save(model.state_dict(), file.name)
-        with pytest.raises(core.CoreError, match="one rank's rows of a sharded weight"):
+        with pytest.raises(core.CoreError, match="one rank's part of a sharded weight"):
             rt.load(file.name, {"model": model})
 
 
