@@ -87,4 +87,4 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 
 .venv-cuda/.ready: $(PROJECTS)
 	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
-	$(call environment,-e plugins_cuda -r requirements-test.txt)
+	$(call environment,-e 'plugins_cuda[fp8]' -r requirements-test.txt)

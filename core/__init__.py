@@ -8,6 +8,7 @@ from core._contracts.config import Config
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, CoreWarning, RankError
 from core._contracts.hookspecs import hookimpl
+from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
 from core._contracts.values import Decline, Group, Job, Layout, Offer, StepResult
 
@@ -22,6 +23,7 @@ __all__ = [
     "Job",
     "Layout",
     "Offer",
+    "Precision",
     "RankError",
     "Runtime",
     "StepResult",

@@ -38,6 +38,7 @@ from core._model.calls import Calls
 from core._model.marker import StepMarker
 from core._model.models import Models
 from core._model.plans import Plan
+from core._model.precision import Casts
 from core._model.preparation import Preparation
 from core._model.same_data import SameData
 from core._model.unsharded import Unsharded
@@ -66,7 +67,7 @@ class Runtime:
         devices: A count or a list of indices, for each machine. Unset, it is what the launcher started, or 1.
         mesh: How all devices share the work, as the sizes of the axes `replicate` (whole copies), `shard` (weights are
             gathered for use) and `tensor` (a layer's work is split). One may be -1, and one that is left out is 1.
-        precision: `32` (the default), `64`, `bf16-mixed`, `16-mixed`, `bf16-true` or `16-true`.
+        precision: `32` (the default), `64`, `bf16-mixed`, `16-mixed`, `bf16-true`, `16-true`, or a plugin's.
         seed: Seeds Python, NumPy and torch. All ranks draw alike until training starts, and apart from then on.
         memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
         timeout: How many seconds a rank waits for the others; 1800 by default.
@@ -111,6 +112,7 @@ class Runtime:
     ) -> None:
         selection, notices = select({name: value for name, value in locals().items() if name != "self"})
         gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
+        casts = Casts.of(selection.precision)
         groups = start(selection, notices)
         comm = groups.world
 
@@ -131,14 +133,14 @@ class Runtime:
         self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
         randomness = Randomness(selection.config.seed, groups)
         models, tracker = Models(groups.model), BatchTracker(groups)
-        calls = self._calls = Calls(models.shards, self.strategy, randomness, self._marker)
+        calls = self._calls = Calls(models.shards, self.strategy, selection.precision, casts, randomness, self._marker)
         same_data = SameData(groups.same_data, calls, randomness) if groups.same_data.world_size > 1 else None
         preparation = self._preparation = Preparation(comm, models, calls, same_data)
         self._unsharded = Unsharded(groups.model, models, randomness, self._marker, same_data)
         self._collectives = Collectives(comm, partial(gather, self), groups.same_data.world_size)
         self._samples = Samples(self._collectives, tracker, groups.data)
         self._loaders = Loaders(groups, calls, self._marker, randomness, tracker, models)
-        gradients = Gradients(groups, models, tracker)
+        gradients = Gradients(groups, models, tracker, selection.precision.loss_scale)
         replicas = Replicas(groups, models, calls, tracker) if groups.model.world_size > 1 else None
         self._training = Training(
             groups, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
@@ -213,7 +215,7 @@ class Runtime:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The chosen precision, for code outside the model."""
-        return self._calls.precision.context(self.accelerator, self.device)
+        return self._calls.autocast()
 
     def backward(self, loss: Tensor, count: int | Tensor | None = None, **kwargs: Any) -> None:
         """Add the gradients of `loss`, and average them over the ranks.

@@ -16,7 +16,12 @@ from core._launch.script import shadow_in
 from core._plugins.ranking import Ranking
 from core._plugins.selection import Selection
 
-_RANKINGS = {"accelerator": "accelerators", "environment": "environments", "strategy": "strategies"}
+_RANKINGS = {
+    "accelerator": "accelerators",
+    "precision": "precisions",
+    "environment": "environments",
+    "strategy": "strategies",
+}
 
 
 def main(arguments: argparse.Namespace) -> int:

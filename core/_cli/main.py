@@ -20,7 +20,7 @@ _SETTINGS_HELP = {
     "environment": ("NAME", "use this environment in place of the detected one"),
     "devices": ("N", "how many devices of each machine, or their indices: 0,2"),
     "mesh": ("AXES", "how all devices share the work: replicate=2,shard=-1,tensor=2"),
-    "precision": ("P", ", ".join(PRECISIONS)),
+    "precision": ("P", f"{', '.join(PRECISIONS)}, or a plugin's"),
     "seed": ("N", "seed Python, NumPy and torch"),
     "memory_format": ("F", ", ".join(MEMORY_FORMATS)),
     "timeout": ("SECONDS", "how long a rank waits for the others (1800)"),
@@ -70,8 +70,12 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print JSON")
     _add_settings(check)
 
-    scaffold = add("new-plugin", "write an accelerator plugin that installs and passes `core check`")
-    scaffold.add_argument("name", metavar="NAME", help="the accelerator's name, and the folder to make")
+    scaffold = add("new-plugin", "write a plugin that installs and passes `core check`")
+    scaffold.add_argument("name", metavar="NAME", help="the name that it offers, and the folder to make")
+    kinds = ("accelerator", "strategy", "environment", "precision")
+    scaffold.add_argument(
+        "--kind", choices=kinds, default=kinds[0], type=str.lower, help="what it offers (accelerator)"
+    )
 
     export = add("export", "write a checkpoint's weights as a file for plain PyTorch")
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that rt.save wrote")

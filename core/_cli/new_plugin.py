@@ -20,23 +20,28 @@ _TEMPLATES = Path(__file__).with_name("scaffold")
 
 def main(arguments: argparse.Namespace) -> int:
     with reserved_stdout() as stdout:
-        name = _checked(arguments.name)
+        name, kind = _checked(arguments.name), arguments.kind
         major, minor = map(int, core_version().split(".")[:2])
         module = f"core_{name.replace('-', '_')}"
         values = {
             "name": name,
+            "NAME": name.upper().replace("-", "_"),
+            "kind": kind,
             "module": module,
-            "Class": f"{re.sub('[-_]', '', name.title())}Accelerator",
+            "settings": f'{kind}="{name}"' + ', accelerator="cpu", devices=2' * (kind == "strategy"),
+            "Class": f"{re.sub('[-_]', '', name.title())}{kind.title()}",
             "versions": f">={major}.{minor}",  # every later release keeps a plugin working
         }
         files = {
             "pyproject.toml": "pyproject",
-            f"{module}.py": "module",
-            f"test_{module}.py": "test",
+            f"{module}.py": kind,
+            f"test_{module}.py": "test_environment" if kind == "environment" else "test",
             "README.md": "readme",
         }
         _write(Path(name), {file: _text(template, values) for file, template in files.items()})
-        print(f"Wrote {name}/. Try it:\n\n  pip install -e ./{name}\n  core check --accelerator {name}", file=stdout)
+        trial = {"environment": f"pytest {name}", "strategy": f"core check --strategy {name} --devices 2"}
+        command = trial.get(kind, f"core check --{kind} {name}")
+        print(f"Wrote {name}/. Try it:\n\n  pip install -e ./{name}\n  {command}", file=stdout)
     return 0
 
 

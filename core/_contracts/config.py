@@ -63,10 +63,17 @@ def _one_of(*known: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         name = str(value).strip().lower().removeprefix("torch.")
         if name not in known:
-            raise ValueError(suggest(_ELSEWHERE.get(name, name), known))
+            raise ValueError(suggest(name, known))
         return name
 
     return parse
+
+
+def _precision(value: object) -> str:
+    """Any plugin may offer one, so only the ranking knows all names."""
+    if (name := str(value).strip().lower()) in _ELSEWHERE or not isinstance(value, str | int):
+        raise ValueError(suggest(_ELSEWHERE.get(name, name), PRECISIONS))
+    return name
 
 
 def _devices(value: Any) -> int | tuple[int, ...]:
@@ -136,7 +143,7 @@ class Config:
     environment: str | None = _setting("environment", _name)
     devices: int | tuple[int, ...] | None = _setting("devices", _devices)
     mesh: Mapping[str, int] | None = _setting("mesh", parse_mesh)
-    precision: str = _setting("precision", _one_of(*PRECISIONS), "32")
+    precision: str = _setting("precision", _precision, "32")
     seed: int | None = _setting("seed", _seed)
     memory_format: str | None = _setting("memory_format", _one_of(*MEMORY_FORMATS))
     timeout: float = _setting("timeout", _timeout, 1800.0)

@@ -1,6 +1,6 @@
-"""The five hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
+"""The six hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
 
-The three discovery hooks are asked of every plugin at every start, and by `core list-plugins`. Keep them, and the
+The four discovery hooks are asked of every plugin at every start, and by `core list-plugins`. Keep them, and the
 `build` of their offers, cheap: import neither torch nor a vendor library until a cheap look has found the hardware,
 start no device, and use no network. A plugin that raises in one, or answers with another type, is set aside whole.
 
@@ -27,7 +27,7 @@ PROJECT = "core"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
-DISCOVERY_HOOKS = ("create_accelerator", "detect_environment", "make_strategy")
+DISCOVERY_HOOKS = ("create_accelerator", "create_precision", "detect_environment", "make_strategy")
 OPERATION_HOOKS = ("all_gather", "optimizer_step")
 HOOKS = DISCOVERY_HOOKS + OPERATION_HOOKS
 
@@ -44,8 +44,17 @@ def create_accelerator(config: Config) -> Answer:
 
 
 @hookspec
+def create_precision(config: Config, accelerator: Accelerator) -> Answer:
+    """Offer a way to compute on the chosen accelerator; `build` returns a `Precision`. Asked second.
+
+    A precision is always chosen by name, `"32"` unless the user gives one. A priority only settles which plugin serves
+    a name that several offer; the built-in ones have 0. Decline with the cure where the device cannot run it.
+    """
+
+
+@hookspec
 def detect_environment(config: Config, environ: Mapping[str, str], accelerator: Accelerator) -> Answer:
-    """Offer the launcher whose variables are in `environ`; `build` returns an `Environment`. Asked second.
+    """Offer the launcher whose variables are in `environ`; `build` returns an `Environment`. Asked third.
 
     Offer whenever the variables are there, even if they are malformed, and raise `CoreError` from `build`. Were the
     plugin to decline or raise here, each of the launcher's processes would train alone as rank 0.

@@ -43,7 +43,7 @@ def start(selection: Selection, notices: list[str]) -> Groups:
         if selection.environment.local_rank == 0:
             for notice in notices:
                 warn(notice)
-        selection.accelerator.check_precision(config.precision, strategy.device)
+        selection.precision.check(strategy.device)
         comm = Communicator(strategy)
         log("Rank %d of %d runs on %s at precision %s", comm.rank, comm.world_size, comm.device, config.precision)
         choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}

@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from core._contracts.accelerator import Accelerator
+from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
 from core._distributed.randomness import Randomness
 from core._distributed.shards import Shards
 from core._model.draws import run_in_set_up
 from core._model.marker import StepMarker
 from core._model.placement import in_layout
-from core._model.precision import HALVES, Precision
+from core._model.precision import Casts
 from core._utils.trees import find_copies, flatten, map_tree, move_tree, write_back
 
 
 class Calls:
     """Takes inputs to the device and the precision, and outputs back to float32."""
 
-    def __init__(self, shards: Shards, strategy: Strategy, randomness: Randomness, marker: StepMarker) -> None:
-        self.precision = Precision.named(strategy.config.precision)
+    def __init__(
+        self,
+        shards: Shards,
+        strategy: Strategy,
+        precision: Precision,
+        casts: Casts,
+        randomness: Randomness,
+        marker: StepMarker,
+    ) -> None:
+        self.precision, self.casts, kind = precision, casts, type(precision)
+        self._autocasts = bool(precision.autocast_dtype) or kind.autocast is not Precision.autocast
+        self._wraps = self._autocasts or kind.convert_output is not Precision.convert_output
         self.layout = getattr(torch, strategy.config.memory_format) if strategy.config.memory_format else None
         self._accelerator, self._device = strategy.accelerator, strategy.device
         self._place: Callable[[Tensor], Tensor] = strategy.place_batch
@@ -32,12 +44,12 @@ class Calls:
         self._shards, self._randomness, self._marker = shards, randomness, marker
         self._lazy = strategy.accelerator.lazy
         self._attends = self._lazy or strategy.environment.world_size > 1
-        self._converts = self.precision.weights is not None or self.layout is not None
+        self._converts = bool(precision.dtype or self.layout) or kind.convert_input is not Precision.convert_input
         self._moves = strategy.device.type != "cpu"
         self.moves_batches = (
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
-        self.follows_steps = self._lazy or self.precision.mixed is not None
+        self.follows_steps = self._lazy or self._autocasts
         self.is_closed = False
         # The layers above listen here.
         self.on_inputs: Callable[[Any], None] | None = None
@@ -49,12 +61,12 @@ class Calls:
         self._randomness.shared, self.is_closed = False, True
         if not self._shards.in_use:
             self._accelerator, self._device = Accelerator(), torch.device("cpu")
-            self._place, self._lazy = Tensor.cpu, False
+            self._place, self._lazy, self.precision.accelerator = Tensor.cpu, False, self._accelerator
 
     def stepped(self) -> None:
         if self._lazy:
             self._marker.stepped()
-        if self.precision.mixed:  # an enclosing autocast holds casts of the old weights
+        if self._autocasts:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
 
     def zeroed(self, model: nn.Module) -> None:
@@ -71,7 +83,17 @@ class Calls:
         return tensor if tensor.device == self._device else self._place(tensor)
 
     def _convert(self, leaf: Any) -> Any:
-        return in_layout(self.precision.cast(leaf), self.layout) if isinstance(leaf, Tensor) else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return self.precision.convert_input(in_layout(self.casts.cast(leaf), self.layout))
+
+    def _convert_output(self, leaf: Any) -> Any:
+        return self.precision.convert_output(leaf) if isinstance(leaf, Tensor) else leaf
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self._autocasts:
+            return self.precision.autocast(self._device)
+        return self.casts.context(self._accelerator, self._device)
 
     def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         method = self._wrap_method(model, name, method)
@@ -90,7 +112,7 @@ class Calls:
             if self.on_inputs:
                 self.on_inputs((args, kwargs))
         if not self._converts and (not self._moves or self._are_placed(args, kwargs)):
-            return function(*args, **kwargs) if self.precision.mixed is None else self._run(function, args, kwargs)
+            return self._run(function, args, kwargs) if self._wraps else function(*args, **kwargs)
         given = inputs = args, kwargs
         if self._moves:
             inputs = move_tree(inputs, self._move_input, self._device, modules=False)
@@ -109,15 +131,11 @@ class Calls:
         return True
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.precision.mixed is None:
+        if not self._wraps:
             return function(*args, **kwargs)
-        with self._accelerator.autocast(self._device, self.precision.mixed):
+        with self.precision.autocast(self._device):
             result = function(*args, **kwargs)
         if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # An enclosing autocast would reuse these casts of the weights, which lead no gradient back to them.
             torch.clear_autocast_cache()
-        return map_tree(_widen, result)
-
-
-def _widen(leaf: Any) -> Any:
-    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALVES else leaf
+        return map_tree(self._convert_output, result)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from core._distributed.shards import Shards
-from core._model.precision import Precision
+from core._model.precision import Casts
 from core._utils import compat
 from core._utils.references import TensorMap, hold_strongly
 from core._utils.trees import map_tree
@@ -70,16 +70,16 @@ class Placement:
         with self.replacing(model):
             model.to(device)
 
-    def convert(self, model: nn.Module, precision: Precision, layout: torch.memory_format | None) -> None:
+    def convert(self, model: nn.Module, casts: Casts, layout: torch.memory_format | None) -> None:
         """Cast the model, and lay out its weights."""
-        if precision.weights is None and layout is None:
+        if casts.weights is None and layout is None:
             return
-        kept = precision.tensors_to_keep(model)
+        kept = casts.tensors_to_keep(model)
 
         def convert(tensor: Tensor) -> Tensor:
             if id(tensor) in kept:
                 return tensor
-            return precision.cast(tensor) if nn.parameter.is_lazy(tensor) else in_layout(precision.cast(tensor), layout)
+            return casts.cast(tensor) if nn.parameter.is_lazy(tensor) else in_layout(casts.cast(tensor), layout)
 
         with self.replacing(model):
             compat.convert_tensors(model, convert)  # `to` cannot leave a buffer out
@@ -118,11 +118,11 @@ def _beside(parameter: Tensor, key: object, state: Any, step_on_device: bool, sh
     return map_tree(convert, state)
 
 
-def move_loose(tensor: Tensor, device: torch.device, precision: Precision) -> None:
+def move_loose(tensor: Tensor, device: torch.device, casts: Casts) -> None:
     """Move a parameter that belongs to no model. The object has to stay: only the user's variable refers to it."""
-    if tensor.device == device and precision.cast(tensor).dtype == tensor.dtype:
+    if tensor.device == device and casts.cast(tensor).dtype == tensor.dtype:
         return
-    new = precision.cast(tensor.detach()).to(device)
+    new = casts.cast(tensor.detach()).to(device)
     tensor.grad = None
     try:
         tensor.data = new

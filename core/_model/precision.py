@@ -1,4 +1,4 @@
-"""What each precision does to a model's weights, inputs and outputs."""
+"""Cast a model's weights and inputs to a precision's dtype."""
 
 from __future__ import annotations
 
@@ -12,34 +12,34 @@ from attrs import frozen
 from torch import Tensor, nn
 
 from core._contracts.accelerator import Accelerator
-from core._contracts.errors import warn
+from core._contracts.errors import CoreError, warn
+from core._contracts.precision import Precision
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
 @frozen
-class Precision:
-    """`weights` is the dtype that the model and its inputs are cast to; `mixed` is the one that autocast uses."""
+class Casts:
+    """`weights` is the dtype that a model and its inputs are cast to."""
 
     weights: torch.dtype | None = None
-    mixed: torch.dtype | None = None
 
-    @staticmethod
-    def named(name: str) -> Precision:
-        return {
-            "32": Precision(),
-            "64": Precision(weights=torch.float64),
-            "bf16-mixed": Precision(mixed=torch.bfloat16),
-            "16-mixed": Precision(mixed=torch.float16),
-            "bf16-true": Precision(weights=torch.bfloat16),
-            "16-true": Precision(weights=torch.float16),
-        }[name]
+    @classmethod
+    def of(cls, precision: Precision) -> Casts:
+        for attribute in ("dtype", "autocast_dtype"):
+            name = getattr(precision, attribute)
+            if name is not None and not isinstance(vars(torch).get(name), torch.dtype):
+                raise CoreError(
+                    f"The precision {precision.name!r} has {attribute}={name!r}. Its plugin has to give the name of "
+                    "one of torch's dtypes, such as 'bfloat16', or None."
+                )
+        return cls(getattr(torch, precision.dtype) if precision.dtype else None)
 
     def context(self, accelerator: Accelerator, device: torch.device) -> AbstractContextManager[Any]:
-        """The precision for code whose tensors nobody has cast."""
-        if (dtype := self.mixed or self.weights) is None:
+        """The weights' dtype, for code whose tensors nobody has cast."""
+        if self.weights is None:
             return nullcontext()
-        return accelerator.autocast(device, dtype) if dtype in HALVES else _default_dtype(dtype)
+        return accelerator.autocast(device, self.weights) if self.weights in HALVES else _default_dtype(self.weights)
 
     def cast(self, tensor: Tensor) -> Tensor:
         if self.weights is torch.float64 and tensor.is_complex():

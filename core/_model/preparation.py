@@ -16,7 +16,7 @@ from core._model.calls import Calls
 from core._model.materializer import Materializer
 from core._model.models import Models
 from core._model.placement import Placement, move_loose, parameters_of
-from core._model.precision import Precision
+from core._model.precision import Casts
 from core._model.same_data import SameData
 from core._model.view import Caller, is_prepared, make_view, unwrap
 from core._utils import compat
@@ -29,6 +29,11 @@ class Preparation:
         self._strategy, self._shards = comm.strategy, models.shards
         self.placement = Placement()
         self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
+
+    def convert(self, model: nn.Module) -> None:
+        """The precision may replace layers, so this comes before a plan is matched to them."""
+        with self.placement.replacing(model):
+            self._calls.precision.convert_model(model)
 
     def prepare_model(self, model: nn.Module, plan: Mapping[str, Any] | None) -> nn.Module:
         """`plan` is what `Strategy.use_plan` takes."""
@@ -72,16 +77,16 @@ class Preparation:
 
     def _place(self, model: nn.Module, blocks: set[nn.Module]) -> None:
         """Give a model its values, precision and device, block by block where the strategy shards it."""
-        precision, device = self._calls.precision, self._comm.device
+        casts, device = self._calls.casts, self._comm.device
         materializer = Materializer(model, self._comm, self._shards)
         for module in materializer.fill_each():
             if module in blocks:
-                _place_weights(module, precision, device)
+                _place_weights(module, casts, device)
                 self._start_alike(module.parameters())
                 self._strategy.shard_block(module)
         materializer.check()
         placement = Placement()
-        placement.convert(model, precision, None if self._shards.in_use else self._calls.layout)
+        placement.convert(model, casts, None if self._shards.in_use else self._calls.layout)
         placement.move(model, device)
         self._start_alike(tensor for _, tensor in _named_tensors(model))
         log("Prepared a %s on %s, with %d sharded blocks", type(model).__name__, device, len(blocks))
@@ -109,6 +114,8 @@ class Preparation:
                 inside = set(map(id, module.parameters()))
                 if inside and inside <= new:
                     self._check_alike(list(_named_tensors(module)), type(module).__name__)
+                    if any(module.children()):
+                        self.convert(module)
                     with self.placement.replacing(module):
                         self._place(module, set())
                     self._settle_in(module)
@@ -125,7 +132,7 @@ class Preparation:
         """Those of a model that is still to be prepared may have no values yet."""
         if new := self.accept(each for each in parameters if not each.is_meta and not nn.parameter.is_lazy(each)):
             for parameter in new:
-                move_loose(parameter, self._comm.device, self._calls.precision)
+                move_loose(parameter, self._comm.device, self._calls.casts)
             self._check_alike([(f"parameter {at}", each) for at, each in enumerate(new)], owner)
             self._start_alike(new)
 
@@ -170,7 +177,7 @@ class Preparation:
             for model in self._models:
                 self.placement.move(model, torch.device("cpu"))
             for parameter in self._models.optimized():
-                move_loose(self.placement.current(parameter), torch.device("cpu"), Precision())
+                move_loose(self.placement.current(parameter), torch.device("cpu"), Casts())
             for optimizer in self._models.optimizers:
                 self.placement.follow(optimizer, self._shards)
         self._models.clear()
@@ -182,7 +189,7 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers()
 
 
-def _place_weights(block: nn.Module, precision: Precision, device: torch.device) -> None:
+def _place_weights(block: nn.Module, casts: Casts, device: torch.device) -> None:
     buffers = set(map(id, block.buffers()))  # they wait for the rules of the whole model
     with Placement().replacing(block):
-        compat.convert_tensors(block, lambda each: each if id(each) in buffers else precision.cast(each).to(device))
+        compat.convert_tensors(block, lambda each: each if id(each) in buffers else casts.cast(each).to(device))

@@ -87,10 +87,8 @@ class Ranking:
         if reasons := reasons or [candidate.answer.reason for candidate in named]:
             usable = ", ".join(dict.fromkeys(each.name for each in self.candidates if each.priority is not None))
             why = "; ".join(reason.rstrip(".") for reason in reasons)
-            raise CoreError(
-                f"{self.kind}={name!r} cannot be used: {why}{'.' * (not why.endswith('?'))}"
-                + (f" Usable here: {usable}." if usable else "")
-            )
+            why = why if why.startswith(asked := f"{self.kind}={name!r} ") else f"{asked}cannot be used: {why}"
+            raise CoreError(f"{why}{'.' * (not why.endswith('?'))}" + (f" Usable here: {usable}." if usable else ""))
         broken = "".join(f" Note that {_absence(plugin)}" for plugin in plugins if plugin.status == "broken")
         known = [candidate.name for candidate in self.candidates]
         offered = [candidate.name for candidate in self.candidates if candidate.priority is not None]

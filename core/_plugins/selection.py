@@ -1,4 +1,4 @@
-"""Choose and build the accelerator, the environment and the strategy of a run."""
+"""Choose and build the accelerator, the precision, the environment and the strategy of a run."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from core._contracts.config import Config, Launch, flag, misspelt_variables
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, UsageError, describe, nearest, suggest
 from core._contracts.mesh import fit, fixed_size
+from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
 from core._contracts.values import Decline, Offer
 from core._plugins.discovery import Plugin, discover
 from core._plugins.ranking import Candidate, Ranking, rank
 
-Part = TypeVar("Part", Accelerator, Environment, Strategy)
+Part = TypeVar("Part", Accelerator, Precision, Environment, Strategy)
 
 
 class _StartOver(Exception):
@@ -30,6 +31,7 @@ class Selection:
     """The plugins and their rankings. These stay readable when `choose` fails part of the way."""
 
     accelerator: Accelerator
+    precision: Precision
     environment: Environment
     strategy: Strategy
     joins_machines = False  # the launcher's own flags say so
@@ -41,7 +43,7 @@ class Selection:
         self._environ = MappingProxyType(dict(environ))
 
     def choose(self, *, launching: bool = False) -> Selection:
-        """Rank and build all three. When `launching`, unset `devices` means all of them."""
+        """Rank and build all four. When `launching`, unset `devices` means all of them."""
         while True:
             self.rankings.clear()
             try:
@@ -53,7 +55,7 @@ class Selection:
     def _choose(self, launching: bool) -> None:
         values: dict[str, Any] = {"config": self.config, "environ": self._environ}
         self.accelerator = values["accelerator"] = self._build(Accelerator, "create_accelerator", values)
-        self.accelerator.check_precision(self.config.precision)
+        self.precision = self._build(Precision, "create_precision", values)
         self.environment = values["environment"] = self._build(Environment, "detect_environment", values)
         config = self.config
         if launching or (config.devices and not self.environment.may_bind_devices):
@@ -128,7 +130,7 @@ class Selection:
 
     def check_options(self) -> list[str]:
         """Refuse keys that a chosen part does not know. Returns warnings about names that look misspelt."""
-        for part in (self.accelerator, self.environment, self.strategy):
+        for part in (self.accelerator, self.precision, self.environment, self.strategy):
             for key in self.config.options.get(part.name, ()):
                 if key not in (known := part.option_names()):
                     raise UsageError(f"{part.name!r} has no option {key!r}. {suggest(str(key), known)}")

@@ -31,11 +31,10 @@ class Gradients:
     is its own, so the ranks compare it before it leads to a collective.
     """
 
-    def __init__(self, groups: Groups, models: Models, tracker: BatchTracker) -> None:
+    def __init__(self, groups: Groups, models: Models, tracker: BatchTracker, first_scale: float | None) -> None:
         comm = groups.model
         self._comm, self._models, self._tracker, self._shards = comm, models, tracker, models.shards
         self._lazy = comm.strategy.accelerator.lazy
-        first_scale = comm.strategy.accelerator.loss_scale if comm.strategy.config.precision == "16-mixed" else None
         self.loss_scale = LossScale(first_scale) if first_scale else None
         self.reducer = (
             GradientReducer(groups.gradients, models, self._after_plain_backward) if comm.world_size > 1 else None

@@ -29,6 +29,8 @@ def prepare(
                 "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
             )
     new = [unwrap(item) for item in objects if isinstance(item, nn.Module) and item not in loaders.models]
+    for model in new:
+        preparation.convert(model)
     plans = resolve_plans(plan, new, loaders.groups.world)
     if new:
         loaders.models.release_dropped()

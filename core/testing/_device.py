@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from core._contracts.config import PRECISIONS
 from core.testing._probe import Check, Probe
-from core.testing._problem import Network, batch, whole
+from core.testing._problem import PLAN, Network, batch, whole
 
 
 def placement(probe: Probe) -> None:
@@ -15,7 +16,7 @@ def placement(probe: Probe) -> None:
         moved = rt.to_device(tensor := (torch.arange(6).reshape(2, 3) / 3 + 257 * (dtype != torch.bool)).to(dtype))
         probe.expect("the device of a moved tensor", moved.device.type, rt.device.type)
         probe.expect("a moved tensor", moved, tensor)
-    model = Network()
+    model = Network(rt)
     model.append(nn.Linear(8, 4, bias=False)).append(nn.Linear(8, 4, bias=False))
     model[-1].weight = model[-2].weight
     model = rt.prepare(model)
@@ -28,10 +29,12 @@ def placement(probe: Probe) -> None:
 
 def precision(probe: Probe) -> None:
     rt, seen = probe.rt, []
+    if rt.precision not in PRECISIONS:  # a plugin's, of which only the result can be checked
+        return
     inner = {"32": torch.float32, "64": torch.float64}.get(rt.precision)
     inner = inner or (torch.bfloat16 if rt.precision.startswith("bf16") else torch.float16)
     outer = torch.float32 if rt.precision.endswith("mixed") else inner
-    model = Network()
+    model = Network(rt)
     model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
     model = rt.prepare(model)
     with torch.no_grad():
@@ -67,7 +70,7 @@ def random_state(probe: Probe) -> None:
 def teardown(probe: Probe) -> None:
     rt = probe.rt
     try:
-        model = rt.prepare(Network())
+        model = rt.prepare(Network(rt), plan=PLAN)
         weight, sharded = whole(first := next(model.parameters())), hasattr(first, "full_tensor")
         rt.barrier()
     finally:

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from core._runtime import Runtime
+
+PLAN = {"0": "column", "2": "row"}
+
 
 class Network(nn.Sequential):
-    def __init__(self) -> None:
-        super().__init__(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    def __init__(self, rt: Runtime) -> None:
+        width = math.lcm(8, (rt.strategy.config.mesh or {}).get("tensor", 1))
+        super().__init__(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 2))
         generator = torch.Generator().manual_seed(0)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -0.5, 0.5, generator)
+
+
+def replicas(rt: Runtime) -> int:
+    """How many times `batch_size` the global batch has."""
+    return rt.data_world_size * rt.strategy.layout().batches_per_rank
 
 
 def batch(samples: int) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,6 @@ from core.testing import _behaviours, _collectives, _device, _training
 from core.testing._probe import Probe
 from core.testing._report import Event
 
-_CHECKS = (*_device.CHECKS, *_collectives.CHECKS, *_training.CHECKS)
 _SETUP = "Accelerator.device, Accelerator.setup, Strategy.setup and the environment's ranks and address"
 
 
@@ -103,7 +102,8 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
             return journal.events
         if precision == precisions[0]:
             journal.observe(lambda rt=rt: _behaviours.system(rt))  # type: ignore[misc]
-        for check in _CHECKS:
+        training = _training.CHECKS if len(set(rt.strategy.layout().model)) == 1 else _training.FOR_ANY_LAYOUT
+        for check in (*_device.CHECKS, *_collectives.CHECKS, *training):
             if check.applies(precision, first=precision == precisions[0]):
                 with journal.checking(check.name, precision, check.look_at) as problems:
                     check.run(Probe(rt, problems))

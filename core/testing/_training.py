@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from core.testing._probe import Check, Probe
-from core.testing._problem import Network, batch, gradients, loss_of, weights
+from core.testing._problem import PLAN, Network, batch, gradients, loss_of, replicas, weights
 
 _RATE = 0.25
 _STEP = "the optimizer_step hook"
-_MEETING = "Strategy.backward and Strategy.all_reduce"
+_MEETING = "Strategy.layout, backward, reduce_gradients and all_reduce"
 
 
 class _Sgd(torch.optim.SGD):
@@ -34,14 +34,14 @@ class _Pair:
 
     def __init__(self, probe: Probe, batches: int = 1, extra: int = 0) -> None:
         self.probe, rt = probe, probe.rt
-        size = 2 * rt.world_size * rt.strategy.devices_per_rank
+        size = 2 * replicas(rt)
         x, y = batch(batches * size + extra)
-        model = Network()
+        model = Network(rt)
         self.model, self.optimizer, self.loader = rt.prepare(
-            model, _Sgd(model.parameters(), _RATE), DataLoader(TensorDataset(x, y), 2)
+            model, _Sgd(model.parameters(), _RATE), DataLoader(TensorDataset(x, y), 2), plan=PLAN
         )
         self.start = weights(self.model)
-        self.plain = Network().double()
+        self.plain = Network(rt).double()
         nn.utils.vector_to_parameters(self.start.clone(), self.plain.parameters())
         self.plain_optimizer = torch.optim.SGD(self.plain.parameters(), _RATE)
         self.plain_batches = list(zip(x.double().split(size), y.double().split(size), strict=True))
@@ -137,9 +137,9 @@ def checkpoint(probe: Probe) -> None:
     rt = probe.rt
 
     def start() -> dict[str, Any]:
-        model = Network()
-        data = DataLoader(TensorDataset(*batch(4 * rt.world_size * rt.strategy.devices_per_rank)), 2, shuffle=True)
-        prepared = rt.prepare(model, torch.optim.SGD(model.parameters(), _RATE / 64, momentum=0.9), data)
+        model = Network(rt)
+        data = DataLoader(TensorDataset(*batch(4 * replicas(rt))), 2, shuffle=True)
+        prepared = rt.prepare(model, torch.optim.SGD(model.parameters(), _RATE / 64, momentum=0.9), data, plan=PLAN)
         return dict(zip(("model", "optimizer", "loader"), prepared, strict=True))
 
     def train(state: dict[str, Any], steps: int) -> Tensor:
@@ -173,6 +173,8 @@ CHECKS = (
     Check(optimizer_step, _STEP),
     Check(closure, f"{_STEP}, which has to pass `closure` on and return its loss"),
     Check(training, f"the checks that failed before it; else Accelerator.autocast, {_STEP} and the kernels", None),
-    Check(checkpoint, "Accelerator.get_rng_state, Strategy.shard_of, and whether all machines share this folder"),
+    Check(checkpoint, "Accelerator.get_rng_state, Strategy.local_shard, and whether all machines share this folder"),
     Check(overflow, "Accelerator.loss_scale and Strategy.all_reduce", ("16-mixed",), only=True),
 )
+# Ranks that train apart, as under local SGD, are not meant to equal one process.
+FOR_ANY_LAYOUT = tuple(check for check in CHECKS if check.run in (optimizer_step, checkpoint))

@@ -144,3 +144,10 @@ def test_the_command_shows_a_failure_and_exits_with_1(tmp_path):
     assert "checking all_gather" in result.stderr
     assert ["all_gather", "FAILED"] in [line.split() for line in result.stdout.splitlines()]
     assert "to be [0, 1, 2, 3, 4, 5] (float32, shape (1, 2, 3)), but got [1, 2, 3" in result.stdout
+
+
+@pytest.mark.parametrize("mesh", ["tensor=2", pytest.param("shard=2,tensor=2", marks=pytest.mark.slow)])
+def test_it_takes_a_mesh(mesh):
+    words = ["--precision", "16-mixed"] * (mesh == "tensor=2")
+    report = json.loads(run("core", "check", "--json", "--mesh", mesh, *words).stdout)
+    assert (report["passed"], report["strategy"], report["world_size"]) == (True, "fsdp", 2 * len(mesh.split(",")))

@@ -30,7 +30,7 @@ def test_json_shows_what_a_run_would_choose():
         "error": None,
     }
     assert plugins["torchrun"]["status"] == "disabled"
-    assert winners(result) == ["cpu", "local", "single"]
+    assert winners(result) == ["cpu", "32", "local", "single"]
     assert winners(listing("--devices", "2")) == ["cpu", "local", "ddp"]
     variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
     assert winners(listing(env=variables)) == ["cpu", "env", "ddp"]
@@ -44,7 +44,7 @@ def test_json_is_whole_when_nothing_can_be_chosen():
 
 def test_the_table_marks_winners_and_has_colour_on_a_terminal_only():
     text = run("python", "-m", "core", "list-plugins").stdout
-    assert [line.split()[1] for line in text.splitlines() if line.startswith("*  ")] == ["cpu", "local", "single"]
+    assert [line.split()[1] for line in text.splitlines() if line.startswith("*  ")] == ["cpu", "32", "local", "single"]
     assert "single ranks higher" in text
     assert "\033" not in text
     ours, theirs = pty.openpty()

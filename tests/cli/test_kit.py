@@ -26,6 +26,16 @@ def test_a_new_plugin_installs_takes_over_nothing_and_passes_as_it_is(installed)
     installed.run("python", "-m", "pytest", "my-npu")
 
 
+@pytest.mark.parametrize("kind", ["strategy", "environment", "precision"])
+def test_the_other_kinds_install_take_over_nothing_and_pass_as_they_are(installed, kind):
+    installed.run("core", "new-plugin", "my-own", "--kind", kind)
+    run("ruff", "check", "--isolated", installed.folder / "my-own")
+    installed.install("./my-own")
+    ranked = listing(installed)[f"{kind}s".replace("ys", "ies")]
+    assert [entry["chosen"] for entry in ranked if entry["name"] == "my-own"] == [False]
+    assert "1 passed" in installed.run("python", "-m", "pytest", "my-own").stdout
+
+
 @pytest.mark.parametrize("name", ["", "9lives", "../up", "a b", "Npu", "npu-", "né", "cpu", "xla", "core", "x" * 300])
 def test_a_bad_name_is_refused(tmp_path, name):
     assert "Traceback" not in run("core", "new-plugin", name, cwd=tmp_path, code=2).stderr
@@ -54,6 +64,20 @@ def test_the_example_trains_on_two_simulated_devices_and_is_traced(sim):
         events = json.loads((sim.folder / "traces" / f"rank-{rank}.json").read_text())["traceEvents"]
         names = [event["name"] for event in events if event["ph"] == "X" and event["pid"] == rank and event["dur"] > 0]
         assert (names.count("optimizer_step"), names.count("all_gather")) == (8 * 23, 6)
+
+
+@pytest.mark.parametrize(("example", "devices"), [("local_sgd", 2), ("int8", 2)])
+def test_a_strategy_and_a_precision_from_their_wheels_equal_their_algorithms_by_hand(sim, example, devices):
+    [source] = (ROOT / f"examples/{example}_plugin").glob("*.py")
+    assert len(source.read_text().splitlines()) <= 100
+    words = "--accelerator", "cpu", "--devices", devices, ROOT / f"tests/cli/{example}_by_hand.py"
+    assert "all equal" in sim.run("core", "run", *words, env={"CORE_DISABLE_PLUGINS": "tracer"}).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--strategy", "local_sgd", "--precision", "32"), ("--precision", "int8-qat")])
+def test_they_conform(sim, flags):
+    sim.run("core", "check", "--accelerator", "cpu", "--devices", 2, *flags)
 
 
 def test_a_forgotten_move_fails_on_the_simulated_device(sim):

@@ -1,6 +1,7 @@
 """The CUDA plugin's decisions, against a fake of NVIDIA's library."""
 
 import ctypes
+import sys
 from pathlib import Path
 
 import pynvml
@@ -48,14 +49,14 @@ def test_visible_devices_are_read_afresh_as_cuda_reads_them(answer):
         **dict.fromkeys(["", "-1", "0,0", "3", "GPU-a", "gpu"], ()),
     }.items():
         result = answer(visible=visible)
-        cards = result.build()._cards if expected else ()
+        cards = result.build().cards if expected else ()
         assert [card.name for card in cards] == [f"Card {index}" for index in expected]
         assert expected or result.warn == (visible not in ("", "-1"))
 
 
 @pytest.mark.parametrize("visible", [None, "MIG-201", "MIG-200ff,MIG-201ff", "MIG-GPU-a1ff/1/0"])
 def test_a_process_gets_one_mig_instance(answer, visible):
-    assert [card.name for card in answer("80 80m", visible).build()._cards] == ["Card 1"]
+    assert [card.name for card in answer("80 80m", visible).build().cards] == ["Card 1"]
 
 
 @pytest.mark.parametrize(
@@ -129,3 +130,15 @@ def test_a_run_beside_a_gpu_that_torch_cannot_use_warns_once(library, tmp_path):
     }
     result = run("core", "run", "--devices", "2", script, env=machine)
     assert (result.stdout, result.stderr.count("built without CUDA")) == ("[rank 0] trained\n", 1)
+
+
+def test_fp8_is_offered_where_the_card_has_it(answer, monkeypatch):
+    def fp8(gpus):
+        return plugins_cuda.create_precision(core.Config(), answer(gpus).build())
+
+    assert "capability 8.9" in fp8("80").reason
+    assert fp8("89").build().name == "fp8"
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    assert "pip install torchao" in fp8("90").reason
+    with pytest.raises(core.CoreError, match=r"precision='fp8' cannot be used: .*cuda.* Use 'bf16-mixed'"):
+        core.Runtime(precision="fp8", accelerator="cpu")

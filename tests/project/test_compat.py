@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from support import ROOT, Ranks, run
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -141,7 +143,7 @@ def test_dtensor_handlers(rt):
         assert torch.rand_like(tensor).tolist() == [0, 0, 0]
 
 
-def test_edits_of_lists():
+def test_operators_on_lists():
     class Listen(compat.TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             seen.add(operation)
@@ -151,7 +153,63 @@ def test_edits_of_lists():
     x.backward()
     with Listen():
         nn.utils.clip_grad_norm_(x, 1, foreach=True), nn.utils.clip_grad_value_(x, 1, foreach=True)
-    assert len(seen & set(builtin.edits_of_lists())) == 3
+        for kernel in ("foreach", "fused"):
+            torch.optim.AdamW([x], amsgrad=True, **{kernel: True}).step()
+    on_lists = {each for each in seen if "_foreach_" in str(each) or "_fused_" in str(each)}
+    assert len(on_lists) > 10
+    assert on_lists <= set(builtin.operators_on_lists())
+    assert [builtin.writes_in_place(each) for each in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor)] == [1, 0]
+
+
+def test_before_each_backward():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    with builtin.before_each_backward(lambda inputs: seen.append(len(inputs))):
+        x.backward(), x.backward(inputs=[x]), torch.autograd.grad(x * 2, [x, x])
+    x.backward()
+    assert seen == [0, 1, 2]
+
+
+def test_module_hooks_and_version():
+    model = nn.Linear(1, 1)
+    for kind in ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post"):
+        getattr(model, f"register_{kind}_hook")(lambda *_: None)
+    assert list(map(len, builtin.module_hooks(model))) == [1] * 5
+    assert builtin.version_of(torch.ones(1).add_(1)) == 1
+
+
+@ranks.case(each=[{"mesh": "shard=2"}])
+def test_the_insides_of_dtensor(rt):
+    split = DTensor.from_local(local := torch.ones(1), rt.mesh["shard"], [Shard(0)])
+    assert builtin.local_tensor(split).data_ptr() == local.data_ptr()
+    assert builtin.root_of(split.device_mesh) is rt.mesh
+    pending = split.redistribute(placements=[Replicate()], async_op=True).to_local()
+    assert (type(pending) is torch.Tensor, type(builtin.waited_for(pending))) == (False, torch.Tensor)
+    equal = DeviceMesh.from_group(dist.group.WORLD, "cpu", mesh_dim_names=("shard",))
+    assert (split + 1).device_mesh is not equal
+    builtin.forget_meshes()
+    assert (DTensor.from_local(local, equal, [Shard(0)]) + 1).device_mesh is equal
+
+
+@ranks.case(each=[{"mesh": "replicate=2"}])
+def test_the_insides_of_fully_shard(rt):
+    block, seen = fully_shard(nn.Linear(2, 2), mesh=(mesh := rt.mesh["replicate"]), reshard_after_forward=True), []
+    shards, x = list(block.parameters()), torch.ones(2, requires_grad=True)
+    assert (list(map(id, builtin.shards_of(block))), builtin.data_meshes_of(block)) == (list(map(id, shards)), [mesh])
+    assert sum(map(builtin.is_fsdp_attribute, vars(block))) == 2
+    assert len(builtin.tensors_that_fsdp_sees({"a": [x, x.detach()], "b": mock.Mock(value=x)})) == 1
+    builtin.run_before_fsdp(block, block.register_forward_hook(lambda *_: seen.append(block.weight)))
+    output = block(x).sum()
+    assert (type(seen[0]), seen[0].untyped_storage().size()) == (nn.Parameter, 0)
+    builtin.never_free(block)
+    with builtin.neither_freed_nor_reduced(block):
+        output.backward()
+    assert (block.weight is seen[0], shards[0].grad) == (True, None)
+    builtin.reduce_and_free(block)
+    assert (block.weight is shards[0], shards[0].grad is None, seen[0].untyped_storage().size()) == (True, False, 16)
+    with mock.patch.object(block._get_fsdp_state(), "_root_post_backward_final_callback") as at_end:
+        x.register_hook(lambda _: builtin.expect_end_of_backward(block))
+        x.sum().backward()
+    at_end.assert_called_once()
 
 
 def test_is_view():

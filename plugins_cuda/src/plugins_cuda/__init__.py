@@ -6,7 +6,7 @@ import os
 from typing import NoReturn
 
 import core
-from plugins_cuda import cards
+from plugins_cuda import cards, fp8
 from plugins_cuda.accelerator import Cuda, built_for, missing_kernels
 from plugins_cuda.dp import Dp
 
@@ -55,6 +55,11 @@ def _problem_of_torch(driver: cards.Driver, visible: list[cards.Card]) -> str | 
     built = built_for()
     problems = [missing_kernels(card.name, card.capability, built) for card in visible]
     return problems[0] if all(problems) else None
+
+
+@core.hookimpl
+def create_precision(config: core.Config, accelerator: core.Accelerator) -> core.Offer | core.Decline:
+    return fp8.answer(config, accelerator)
 
 
 @core.hookimpl

@@ -69,12 +69,12 @@ class Cuda(core.Accelerator):
     pin_memory = True
 
     def __init__(self, cards: Sequence[Card]) -> None:
-        self._cards = cards
+        self.cards = cards
         has_bf16 = any(card.capability >= _NATIVE_BF16 for card in cards)
         self.precisions = ("32", "64", "16-mixed", "16-true", *(("bf16-mixed", "bf16-true") if has_bf16 else ()))
 
     def device_count(self) -> int:
-        return len(self._cards)
+        return len(self.cards)
 
     def device(self, index: int) -> torch.device:
         import torch

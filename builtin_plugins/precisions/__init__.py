@@ -1,0 +1,1 @@
+"""The precisions that torch itself has."""
