@@ -18,6 +18,7 @@ CASES = {
     "all_gather 4 B": ("`all_gather` of 4 bytes", "plain", 1.05),
     "all_gather 64 MB": ("`all_gather` of 64 MB", "plain", 1.05),
     "loader": ("An epoch of a loader", "plain", 1.05),
+    **{mesh: (f"Step, `{mesh}`", "plain", 1.03) for mesh in ("tensor=2", "replicate=2,shard=2", "shard=2,tensor=2")},
     "xla step": ("Step on XLA's CPU runtime", "plain", 1.05),
 }
 SCALES = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(2**20, "MB")]}
