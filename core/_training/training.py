@@ -230,6 +230,8 @@ class Training:
     def before_save(self, optimizers: list[Optimizer]) -> None:
         """What is stored once has to hold for every rank."""
         self._gradients.counter.check()
+        for optimizer in optimizers if self._manages else ():
+            self._meet(optimizer)
         if self._replicas:
             if len({count for (count,) in self._comm.gather_integers([len(optimizers)])}) > 1:
                 return  # the save says that the ranks give different names
@@ -241,7 +243,12 @@ class Training:
 
     def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """One that runs inside another's step is a part of that one."""
-        if optimizer in self.optimizers or self._stepping or self._bare is not None:
+        if not self._stepping and self._bare is None:
+            self._meet(optimizer)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        """Take in one that was never prepared, if it trains what we do."""
+        if optimizer in self.optimizers:
             return
         self._preparation.catch_up(optimizer)
         # Where rt.backward has scaled nothing, the script may have a GradScaler of its own.

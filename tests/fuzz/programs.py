@@ -19,6 +19,14 @@ STRATEGIES = {
     "overlap": {"strategy": "ddp", "options": {"ddp": {"bucket_cap_mb": 0.0001, "gradient_as_bucket_view": True}}},
     "fsdp": {"strategy": "fsdp", "options": {"fsdp": {"blocks": "trunk"}}},
 }
+EXPERTS = {"experts": {"strategy": "fsdp", "options": {"fsdp": {"blocks": ["trunk", "branches.*"]}}}}
+# These need an even number of ranks.
+MESHES = {
+    "hybrid": {"strategy": "fsdp", "mesh": "replicate=2,shard=-1", "options": {"fsdp": {"blocks": "trunk"}}},
+    "tensor": {"mesh": "shard=-1,tensor=2", "options": {"fsdp": {"blocks": "trunk"}}},
+}
+WHOLE = ("ddp", "overlap")  # only under these can autograd.grad see the weights
+PLAN = {"trunk": "column", "head": "row"}
 # These change what there is, so a run that resumes repeats them before it loads.
 STRUCTURAL = ("freeze", "replace", "renew")
 
@@ -114,7 +122,7 @@ class Objects:
 class Script(Objects):
     def __init__(self, rt, setup):
         super().__init__(setup)
-        self.rt, self.models = rt, [rt.prepare(model) for model in self.models]
+        self.rt, self.models = rt, [rt.prepare(model, plan=PLAN) for model in self.models]
         for optimizer in self.optimizers if setup.prepared else ():
             rt.prepare(optimizer)
         if not setup.prepared:  # sharding has replaced the parameters
@@ -123,7 +131,7 @@ class Script(Objects):
     def batches(self, **data):
         """One global batch, through a prepared loader."""
         dataset = TensorDataset(*samples(**data))
-        return self.rt.prepare(DataLoader(dataset, -(-len(dataset) // self.rt.world_size)))
+        return self.rt.prepare(DataLoader(dataset, -(-len(dataset) // self.rt.data_world_size)))
 
     def backward(self, uses, how, quiet, data):
         with contextlib.ExitStack() as stack:
@@ -178,8 +186,11 @@ def run_stint(setup, strategy, earlier, operations, path, is_last):
     outcome = {"results": [], "messages": []}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", core.CoreWarning)
+        warnings.filterwarnings("ignore", "The ranks run different blocks")  # it costs memory, and changes no result
         try:
-            with core.Runtime(precision="16-mixed" if setup.scaled else "32", **STRATEGIES[strategy]) as rt:
+            with core.Runtime(
+                precision="16-mixed" if setup.scaled else "32", **(STRATEGIES | EXPERTS | MESHES)[strategy]
+            ) as rt:
                 script = Script(rt, setup)
                 for name, arguments in earlier or ():
                     if name in STRUCTURAL:

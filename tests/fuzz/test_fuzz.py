@@ -1,6 +1,6 @@
 """Hypothesis writes training loops. Real ranks have to end as plain PyTorch does, or give a documented message.
 
-Each time that a program is saved and loaded, it goes on with another strategy and number of ranks.
+Each time that a program is saved and loaded, it goes on with another strategy, mesh and number of ranks.
 """
 
 import collections
@@ -14,12 +14,14 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from mutants import MUTANTS
-from programs import STRATEGIES, Setup
+from programs import MESHES, STRATEGIES, WHOLE, Setup
 from reference import AFTER_NO_SYNC, BETWEEN, BY_HAND, SCALED, UNPREPARED, Reference
 from servers import Servers
 from support import ROOT
 
-LAYOUTS = st.tuples(st.sampled_from([2, 1, 3, 4]), st.sampled_from(list(STRATEGIES)))
+# A mesh takes longer to set up than a program to run, so it is drawn less often.
+USUAL = list(itertools.product((2, 1, 3, 4), STRATEGIES))
+LAYOUTS = st.sampled_from([*USUAL, *USUAL, (2, "experts"), (3, "experts"), *itertools.product((2, 4), MESHES)])
 PARTS = ("trunk", "head", "branches")
 ZEROINGS = ("none", "zeros", "none by hand", "zeros by hand")
 
@@ -95,7 +97,7 @@ class Loops(RuleBasedStateMachine):
         self.do("backward", **self.draw_backward(data, self.hows(data), uses))
         self.has_added_since_step = True
 
-    @precondition(lambda self: self.stints[-1][0][1] != "fsdp")  # autograd.grad cannot see its weights
+    @precondition(lambda self: self.stints[-1][0][1] in WHOLE)
     @rule(data=st.data(), add=st.booleans())
     def assign(self, data, add, optimizer=None):
         optimizer = self.draw_optimizer(data) if optimizer is None else optimizer
@@ -136,7 +138,7 @@ class Loops(RuleBasedStateMachine):
     def train_in_turn(self, data, source, clips, how):
         """The usual loop, which single operations would seldom add up to."""
         for optimizer, parts in enumerate(self.setup.optimizers):
-            if source == "assign" and self.stints[-1][0][1] != "fsdp":
+            if source == "assign" and self.stints[-1][0][1] in WHOLE:
                 self.assign(data, add=False, optimizer=optimizer)
             else:
                 self.backward(data, uses=[int(parts[0][0])])

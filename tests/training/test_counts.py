@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, regression, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, whole
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pad_sequence
@@ -177,3 +177,22 @@ def test_torchs_own_clipping_of_scaled_gradients_draws_a_warning():
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         with pytest.warns(core.CoreWarning, match="Use rt.clip_grad_norm"):
             rt.optimizer_step(torch.optim.SGD(model.parameters()))
+
+
+@ranks.case(precision="16-mixed")
+def test_an_overflow_stays_in_the_gradients_of_an_optimizer_that_was_never_prepared(rt):
+    model, (x, y) = rt.prepare(mlp()), regression(2).tensors
+    for factor in (torch.nan, 1):
+        rt.backward(plain_loss(model, x, y) * factor, count=2)
+        assert rt.clip_grad_norm(model, 1.0).isnan()
+    assert rt.optimizer_step(torch.optim.SGD(model.parameters(), 0.1)).skipped
+
+
+@ranks.case(precision="16-mixed")
+def test_a_save_meets_an_optimizer_that_was_never_prepared(rt):
+    model, loose = rt.prepare(mlp()), nn.Parameter(torch.ones((), dtype=torch.float64))
+    optimizer = torch.optim.SGD([*model.parameters(), loose], 0.1)
+    for _ in range(2):
+        rt.backward(plain_loss(model, *regression(2).tensors) * loose, count=2)
+    with shared_folder(rt) as folder, pytest.warns(core.CoreWarning, match="is in no prepared model"):
+        rt.save(folder, {"optimizer": optimizer})

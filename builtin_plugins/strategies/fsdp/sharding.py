@@ -37,7 +37,7 @@ class Sharding:
         self._fills_unused = dist.get_world_size() > 1 and hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         self._passes = Passes(strategy, self._fills_unused)
         self._whole: set[nn.Parameter] = set()
-        self._shards: set[int] = set()  # the ids of the parameters that have stand-ins
+        self._shards: dict[int, Tensor] = {}  # by their ids, the parameters that have stand-ins
         self._calls: dict[nn.Module, Callable[..., Any]] = {}
         self._inside: set[nn.Module] = set()  # the models that run a method with whole weights, or are unsharded
         self._undo = ExitStack()
@@ -46,9 +46,7 @@ class Sharding:
 
     def release(self) -> None:
         self._undo.close()
-        self._whole, self._calls = set(), {}
-        vars(self).pop("_tree", None)
-        vars(self).pop("_splitting", None)
+        self._whole, self._calls, self._shards = set(), {}, {}
 
     def begin(self, model: nn.Module, plan: Mapping[str, Any]) -> None:
         """Before the first block of a model."""
@@ -119,7 +117,7 @@ class Sharding:
         writes = Writes(type(block).__name__.removeprefix("FSDP"), slots, self._strategy, self.boxes)
         tree.blocks.append(block)
         tree.uses.append(use)
-        self._shards.update(map(id, use.shards))
+        self._shards.update((id(each), each) for each in use.shards)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def reach(*_: Any) -> None:
