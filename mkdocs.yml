@@ -7,6 +7,7 @@ nav:
       - data.md
       - collectives.md
       - sharding.md
+      - meshes.md
       - checkpoints.md
       - migrating.md
   - Running:
@@ -18,6 +19,7 @@ nav:
       - troubleshooting.md
   - Plugins:
       - writing-a-plugin.md
+      - writing-a-strategy.md
       - plugin-reference.md
   - Reference:
       - api.md

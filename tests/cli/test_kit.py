@@ -178,8 +178,15 @@ def test_many_plugins_cost_their_number_at_the_start_and_nothing_in_a_step(tmp_p
     assert step_among_many == step
 
 
-def test_the_tutorial_works_as_it_is_written(installed):
-    page = (ROOT / "docs" / "writing-a-plugin.md").read_text()
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("plugin", ["accelerator npu, strategy ddp", "npu on 2 ranks"]),
+        ("strategy", ["strategy periodic", "step 3: apart", "step 4: equal"]),
+    ],
+)
+def test_a_tutorial_works_as_it_is_written(installed, name, expected):
+    page = (ROOT / "docs" / f"writing-a-{name}.md").read_text()
     environ = {"PATH": f"{installed.bin}:/usr/bin:/bin", "PIP_NO_INDEX": 1, "PIP_NO_BUILD_ISOLATION": 0}
     write(installed.bin / "pip", f'#!/bin/sh\nexec {installed.bin}/python -m pip "$@"').chmod(0o755)
     output = ""
@@ -188,5 +195,4 @@ def test_the_tutorial_works_as_it_is_written(installed):
             write(installed.folder / title, body)
         else:
             output += run("sh", "-ec", body, env=environ, cwd=installed.folder).stdout
-    assert "accelerator npu, strategy ddp" in output
-    assert "npu on 2 ranks" in output
+    assert all(each in output for each in expected), output

@@ -1,6 +1,5 @@
 """The logic of `fp8`, on the CPU, where torchao emulates the card's float8 products."""
 
-
 import pytest
 import torch
 from support import Ranks, shared_folder, told

@@ -45,8 +45,9 @@ class OneCardTwice:
         {"strategy": "dp"},
         {"plugins": [OneCardTwice(collectives_on_cpu=True)]},
         {"plugins": [OneCardTwice(distributed_backend="gloo")], "options": {"ddp": {"bucket_cap_mb": 1}}},
+        {"mesh": "shard=-1"},
     ],
-    ids=["single", "ddp", "fsdp", "dp", "staged", "overlapped"],
+    ids=["single", "ddp", "fsdp", "dp", "staged", "overlapped", "mesh"],
 )
 def test_it_conforms(settings):
     core.testing.assert_conforms(accelerator="cuda", **settings)
@@ -159,3 +160,19 @@ def test_nccl_keeps_the_count_that_hangs_are_found_by():
         return sum(count_collectives().values()) - before
 
     assert set(core.launch(work, strategy="ddp")) == {1}
+
+
+def test_fp8_trains_where_the_card_has_it():
+    def train(rt):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)), torch.randn(37, 64)
+        model, optimizer = rt.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))
+        for _ in range(50):
+            rt.backward(loss := (model(x) - rt.to_device(x)).square().mean())
+            rt.optimizer_step(optimizer)
+            optimizer.zero_grad()
+        return type(model[0]).__name__, loss.item() < 0.1
+
+    if cards.ask_driver().cards[0].capability < (8, 9):
+        pytest.skip("this GPU has no float8")
+    assert core.launch(train, accelerator="cuda", devices=1, precision="fp8") == [("Float8Linear", True)]

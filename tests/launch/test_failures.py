@@ -150,3 +150,17 @@ def test_debug_shows_differing_calls_side_by_side(rt):
 
 def test_debug_changes_no_result():
     core.testing.assert_conforms(accelerator="cpu", devices=2, precision="32", debug=True)
+
+
+@pytest.mark.parametrize("mesh", ["shard=2,tensor=2", pytest.param("replicate=2,shard=2", marks=pytest.mark.slow)])
+def test_a_hang_on_a_mesh_names_the_missing_rank(tmp_path, mesh):
+    body = """
+        split = rt.prepare(torch.nn.Sequential(torch.nn.Linear(2, 2)), plan={"0": "column"})
+        rt.backward(split(torch.ones(2)).sum())
+        time.sleep(99) if rt.global_rank == 1 else rt.backward(split(torch.ones(2)).sum())
+    """
+    error = run("core", "run", "--mesh", mesh, script(tmp_path, body, "timeout=8"), code=1).stderr
+    assert re.search(
+        r"The job hangs.*Waiting: ranks? 0.*Missing: rank 1 on [^\n]*\n[^\n]*train.py", error, re.DOTALL
+    ), error
+    assert error.count("Missing") == 1
