@@ -29,6 +29,12 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_newest_in_graph(tensor: Tensor) -> bool:
+    """This thread has recorded no operation since the one that made it."""
+    node: Any = tensor.grad_fn
+    return node is not None and bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
+
+
 def gradient_hooks(tensor: Tensor) -> Mapping[int, Callable[[Tensor], Tensor | None]]:
     """What `register_hook` has put on it. The mapping follows later removals."""
     return tensor._backward_hooks or {}
@@ -160,13 +166,12 @@ def expect_end_of_backward(root: Any) -> None:
 
 
 @contextlib.contextmanager
-def before_each_backward(check: Callable[[Sequence[Any]], None]) -> Iterator[None]:
-    """Show `check` the `inputs` of each `backward` and `autograd.grad`, however those were imported."""
+def around_each_backward(wrapper: Callable[[Callable[[], Any], Sequence[Any]], Any]) -> Iterator[None]:
+    """`wrapper` gets each `backward` and `autograd.grad` to run, however those were imported, and its `inputs`."""
     original = torch.autograd._engine_run_backward
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        check(args[4])
-        return original(*args, **kwargs)
+        return wrapper(lambda: original(*args, **kwargs), args[4])
 
     torch.autograd._engine_run_backward = run
     try:

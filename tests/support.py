@@ -85,51 +85,57 @@ def alive(process):
 class Ranks:
     """Tests that run inside real ranks. Starting ranks takes seconds, so one launch runs all cases of a size.
 
-    `@ranks.case` on `def test_x(rt)` makes it a test for each world size. Each case gets a Runtime of its own.
+    `@ranks.case` on `def test_x(rt)` makes it a test for each world size. Each case gets a Runtime of its own. On the
+    sizes in `slow`, it is a slow test, and those have a launch of their own.
     """
 
     def __init__(self, *sizes, defaults=(), **settings):
         self.sizes, self.defaults, self.settings, self.cases = sizes, dict(defaults), settings, {}
         self.results = functools.cache(self._launch)
 
-    def case(self, function=None, *, sizes=None, each=({},), **settings):
+    def case(self, function=None, *, sizes=None, slow=(), each=({},), **settings):
         if function is None:
-            return functools.partial(self.case, sizes=sizes, each=each, **settings)
+            return functools.partial(self.case, sizes=sizes, slow=slow, each=each, **settings)
         variants = {",".join(f"{key}={value}" for key, value in one.items()): one for one in each}
         for label, variant in variants.items():
-            self.cases[function.__name__, label] = function, sizes or self.sizes, settings, variant
+            self.cases[function.__name__, label] = function, sizes or self.sizes, slow, settings, variant
 
-        runs = [(size, label) for label in variants for size in sizes or self.sizes]
+        runs = [
+            pytest.param(size, label, marks=[pytest.mark.slow] * (size in slow))
+            for label, variant in variants.items()
+            for size in sizes or self.sizes
+            if _fits(size, variant)
+        ]
 
-        @pytest.mark.parametrize(("size", "label"), [run for run in runs if _fits(run[0], run, variants[run[1]])])
+        @pytest.mark.parametrize(("size", "label"), runs)
         def test(size, label):
-            for rank, outcomes in enumerate(self.results(size)):
+            for rank, outcomes in enumerate(self.results(size, size in slow)):
                 assert not outcomes[function.__name__, label], f"rank {rank}:\n{outcomes[function.__name__, label]}"
 
         # A rank imports the test module, and finds the cases through any one of its tests.
         test.ranks = self
         return test
 
-    def _launch(self, size):
+    def _launch(self, size, is_slow):
         function, name = next(iter(self.cases.values()))[0], next(iter(self.cases))[0]
         try:
-            return core.launch(_run_cases, function.__module__, name, devices=size, **self.settings)
+            return core.launch(_run_cases, function.__module__, name, is_slow, devices=size, **self.settings)
         except core.CoreError as error:  # once, and not again for each case
             return [dict.fromkeys(self.cases, str(error))]
 
 
-def _fits(size, sizes, variant):
+def _fits(size, variant):
     """A variant with a mesh runs on as many ranks as that has."""
     needed = math.prod(core.Config(mesh=variant["mesh"]).mesh.values()) if "mesh" in variant else size
-    return size in sizes and (needed == size or (needed < 0 and size % needed == 0))
+    return needed == size or (needed < 0 and size % needed == 0)
 
 
-def _run_cases(outer, module, name):
+def _run_cases(outer, module, name, is_slow):
     ranks = getattr(__import__(module), name).ranks
     outer.close()
     outcomes = {}
-    for key, (function, sizes, settings, variant) in ranks.cases.items():
-        if not _fits(outer.world_size, sizes, variant):
+    for key, (function, sizes, slow, settings, variant) in ranks.cases.items():
+        if (size := outer.world_size) not in sizes or (size in slow) != is_slow or not _fits(size, variant):
             continue
         ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy", "mesh")}
         theirs = {name: value for name, value in variant.items() if name not in ours}

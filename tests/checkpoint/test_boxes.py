@@ -39,14 +39,20 @@ def resume_each(rt, folder, kind):
     return found
 
 
-@pytest.mark.parametrize("kind", ["hand-written", pytest.param("Llama", marks=pytest.mark.slow)])
-def test_a_run_goes_on_from_each_mesh_on_each_other(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "meshes"),
+    [
+        ("hand-written", MESHES[2:]),
+        *(pytest.param(kind, MESHES, marks=pytest.mark.slow) for kind in ("hand-written", "Llama")),
+    ],
+)
+def test_a_run_goes_on_from_each_mesh_on_each_other(tmp_path, kind, meshes):
     expected, _ = train_plainly(build(kind)[0], adam)
-    for mesh in MESHES:
+    for mesh in meshes:
         core.launch(save_midway, tmp_path, kind, mesh=mesh)
-    for mesh in MESHES:
+    for mesh in meshes:
         for found in core.launch(resume_each, tmp_path, kind, mesh=mesh):
-            assert_same(found, [expected] * len(MESHES))
+            assert_same(found, [expected] * len(meshes))
 
 
 def trained(rt):

@@ -26,7 +26,9 @@ def test_a_new_plugin_installs_takes_over_nothing_and_passes_as_it_is(installed)
     installed.run("python", "-m", "pytest", "my-npu")
 
 
-@pytest.mark.parametrize("kind", ["strategy", "environment", "precision"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=pytest.mark.slow) for each in ("strategy", "environment")] + ["precision"]
+)
 def test_the_other_kinds_install_take_over_nothing_and_pass_as_they_are(installed, kind):
     installed.run("core", "new-plugin", "my-own", "--kind", kind)
     run("ruff", "check", "--isolated", installed.folder / "my-own")

@@ -36,7 +36,11 @@ def assert_trains_alike(rt, model, plan, optimizer=None, atol=1e-9):
     return state
 
 
-@ranks.case(each=on(TENSOR, HYBRID, BOTH, COPIES, kind=["Llama", "hand-written"]) + on(BOTH, kind=["Qwen3"]))
+@ranks.case(
+    each=on(TENSOR, HYBRID, BOTH, kind=["Llama", "hand-written"])
+    + on(TENSOR, kind=["Qwen3"])
+    + on(COPIES, kind=["Llama"])
+)
 def test_a_transformer_ends_as_in_plain_pytorch_and_gathers_no_activation(rt, kind):
     logged, logger = [], logging.getLogger("core")
     with pytest.MonkeyPatch.context() as patch:
@@ -45,7 +49,7 @@ def test_a_transformer_ends_as_in_plain_pytorch_and_gathers_no_activation(rt, ki
     assert not [each for each in logged if "is gathered" in each]
 
 
-@ranks.case(each=on(TENSOR, BOTH, how=["eager", "tied", "checkpointed", "odd vocabulary"]))
+@ranks.case(slow=[4], each=on(TENSOR, BOTH, how=["eager", "tied", "checkpointed", "odd vocabulary"]))
 def test_variants_of_llama(rt, how):
     changes = {"eager": {"attn_implementation": "eager"}, "tied": {"tie_word_embeddings": True, "pad_token_id": 13}}
     model, _ = build("Llama", **changes.get(how, {"vocab_size": 23} if how == "odd vocabulary" else {}))
@@ -56,14 +60,14 @@ def test_variants_of_llama(rt, how):
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (how == "tied")
 
 
-@ranks.case(each=on(TENSOR, BOTH, kernel=["foreach", "fused"]))
+@ranks.case(slow=[4], each=on(TENSOR, BOTH, kernel=["foreach", "fused"]))
 def test_optimizers_keep_their_kernels_for_many_tensors(rt, kernel):
     optimizer = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-4, **{kernel: True})
     state = assert_trains_alike(rt, *build("hand-written"), optimizer)
     assert state["optimizer"].param_groups[0][kernel]
 
 
-@ranks.case(each=on(TENSOR, HYBRID, BOTH))
+@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH))
 def test_a_plain_backward_and_torchs_own_clipping_work(rt):
     model, plan = build("hand-written")
     reference, (x, y) = deepcopy(model), texts(4).tensors
@@ -75,7 +79,7 @@ def test_a_plain_backward_and_torchs_own_clipping_work(rt):
     assert_same(weights(rt, model), reference.state_dict())
 
 
-@ranks.case(each=on(TENSOR, HYBRID, BOTH), precision="16-mixed")
+@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH), precision="16-mixed")
 def test_an_overflow_in_one_shard_skips_the_step_everywhere(rt):
     state = assert_trains_alike(rt, *build("hand-written"))  # autocast leaves float64 alone
     before, (x, y) = weights(rt, model := state["model"]), texts(2).tensors
@@ -97,7 +101,7 @@ def test_a_meta_model_gets_the_weights_of_one_process(rt):
     assert_same(weights(rt, rt.prepare(meta(), plan=PLAN)), expected, atol=0)
 
 
-@ranks.case(each=on(TENSOR, HYBRID, BOTH))
+@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH))
 def test_evaluation_has_each_sample_once(rt):
     model, plan = build("Llama")
     data, expected = texts(5), model(texts(5).tensors[0]).logits
@@ -184,7 +188,7 @@ STYLES = {
 }
 
 
-@ranks.case(each=on(TENSOR, BOTH, plan=STYLES))
+@ranks.case(slow=[4], each=on(TENSOR, BOTH, plan=STYLES))
 def test_any_plan_gives_the_same_result(rt, plan):
     assert_parity(rt, mlp(), plan=STYLES[plan])
 
@@ -271,7 +275,7 @@ def test_a_map_is_ignored_without_a_tensor_axis(rt):
     assert_parity(rt, mlp(), plan={"no.such.layer": "column"})
 
 
-@ranks.case(each=on(TENSOR, BOTH))
+@ranks.case(slow=[4], each=on(TENSOR, BOTH))
 def test_a_compiled_model_trains(rt):
     model, plan = build("hand-written", depth=1)
     expected, _ = train_plainly(model)

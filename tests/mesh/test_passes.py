@@ -135,6 +135,30 @@ def test_a_block_may_return_its_tensor_inside_an_object(rt, how):
     assert_told(rt, messages, "cannot look into")
 
 
+class WithSideLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.router = nn.Linear(4, 4), nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 2))
+
+    def forward(self, x):
+        output = self.layer(x).tanh()
+        self.side_loss = self.router(x).square().mean()
+        return output
+
+
+@ranks.case(options={"fsdp": {"blocks": WithSideLoss}})
+def test_a_block_may_keep_a_loss_in_an_attribute(rt):
+    def loss(model, x, y):
+        return plain_loss(model, x, y) + model[1].side_loss + model[2].side_loss
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), WithSideLoss(), WithSideLoss(), nn.Linear(4, 1))
+    model = assert_parity(rt, model.double(), loss=loss)
+    model(regression(2).tensors[0])
+    with pytest.raises(core.CoreError, match=r"not that block's output.*plan='whole'"):
+        rt.backward(model[2].side_loss)
+
+
 @ranks.case
 def test_a_penalty_from_the_shards_on_an_uneven_batch_is_named(rt):
     model, loader = rt.prepare(mlp(), torch.utils.data.DataLoader(regression(7), 2))

@@ -161,9 +161,15 @@ def test_operators_on_lists():
     assert [builtin.writes_in_place(each) for each in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor)] == [1, 0]
 
 
-def test_before_each_backward():
+def test_is_newest_in_graph():
+    first = (x := torch.ones(1, requires_grad=True)) * 2
+    assert builtin.is_newest_in_graph(first)
+    assert list(map(builtin.is_newest_in_graph, (x * 3, first, x))) == [True, False, False]
+
+
+def test_around_each_backward():
     seen, x = [], torch.ones(1, requires_grad=True)
-    with builtin.before_each_backward(lambda inputs: seen.append(len(inputs))):
+    with builtin.around_each_backward(lambda backward, inputs: seen.append(len(inputs)) or backward()):
         x.backward(), x.backward(inputs=[x]), torch.autograd.grad(x * 2, [x, x])
     x.backward()
     assert seen == [0, 1, 2]

@@ -7,7 +7,6 @@ from transformer import build, prepared, train, train_plainly, weights
 
 import core
 
-# The tensor axis alone, and each pair of axes.
 MESHES = ["tensor=2", "replicate=2,shard=2", "shard=2,tensor=2", "replicate=2,tensor=2"]
 
 

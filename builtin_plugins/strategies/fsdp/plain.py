@@ -34,12 +34,12 @@ def as_plain_model(model: nn.Module) -> Iterator[None]:
 
 
 def _is_for_sharding(function: Any) -> bool:
-    """torch.distributed or this strategy has made it, whoever asked for that."""
+    """`fully_shard`, a `ParallelStyle` or this strategy has made it, whoever asked for that."""
     if isinstance(function, nn.Module) or not callable(function):
         return False
     function = function.func if isinstance(function, functools.partial) else getattr(function, "hook", function)
     home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
-    homes = ("torch.distributed.", f"{__package__}.")
+    homes = ("torch.distributed.fsdp.", "torch.distributed.tensor.", f"{__package__}.")
     return any(str(each).startswith(homes) for each in (home, getattr(function, "__module__", "")))
 
 

@@ -41,6 +41,7 @@ _ON_PARTS = _AUGMENTED | _names("""
     select split chunk unbind cat concat stack to type type_as float double half bfloat16
     sum mean var amax softmax log_softmax layer_norm rms_norm linear matmul einsum masked_fill where
     gelu silu relu leaky_relu elu mish softplus tril triu zeros_like ones_like empty_like
+    new_zeros new_ones new_full new_empty
     radd rsub rmul truediv rtruediv rdiv rpow invert and or
 """)
 # These treat each index of their leading dimensions alone, such as each head.

@@ -24,7 +24,7 @@ from builtin_plugins.strategies.fsdp.passes import Passes, Tree
 from builtin_plugins.strategies.fsdp.plain import as_plain_model
 from builtin_plugins.strategies.fsdp.regions import Region
 from builtin_plugins.strategies.fsdp.splitting import Splitting, keep_placements
-from builtin_plugins.strategies.fsdp.stand_ins import Slots, Use, Writes, refusing_grad_of, without_views
+from builtin_plugins.strategies.fsdp.stand_ins import Slots, Use, Writes, explaining_backwards, ready_for_hooks
 
 
 class Sharding:
@@ -42,7 +42,7 @@ class Sharding:
         self._inside: set[nn.Module] = set()  # the models that run a method with whole weights, or are unsharded
         self._undo = ExitStack()
         self._undo.enter_context(like_plain_tensors(self.boxes))
-        self._undo.enter_context(refusing_grad_of(self._shards))
+        self._undo.enter_context(explaining_backwards(self._shards))
 
     def release(self) -> None:
         self._undo.close()
@@ -135,7 +135,7 @@ class Sharding:
             if has_blocks or is_root:  # another rank may be at one more of the inner blocks
                 passes.reach(tree, (-2 if is_outermost else -3) - 2 * place, is_last=is_outermost)
             writes.after()
-            passes.follow(tree, place, output := without_views(output))
+            passes.follow(tree, place, output := ready_for_hooks(output))
             if is_outermost:
                 passes.end_forward(tree)
             return output

@@ -106,17 +106,26 @@ class Writes:
 
 
 @contextmanager
-def refusing_grad_of(shards: Collection[int]) -> Iterator[None]:
-    """The graph holds the stand-ins, so a backward that asks for the shards' gradients would find none."""
+def explaining_backwards(shards: Collection[int]) -> Iterator[None]:
+    """Name the cure for two kinds of backward that cannot work. `shards` has the ids of the sharded parameters."""
 
-    def check(inputs: Sequence[Any]) -> None:
-        if any(id(each) in shards and isinstance(each, DTensor) for each in inputs):
+    def run(backward: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+        if any(id(each) in shards for each in inputs):  # the graph holds their stand-ins, so it would find nothing
             raise core.CoreError(
                 "torch.autograd.grad and backward(inputs=...) cannot give the gradients of sharded weights. Use a "
                 "plain backward and read .grad, or prepare this model with plan='whole'."
             )
+        try:
+            return backward()
+        except RuntimeError as error:
+            if not any(words in str(error) for words in ("storage of size 0", "data is not allocated")):
+                raise
+            raise core.CoreError(
+                "This backward needs a sharded weight that has been freed. The loss has a tensor from inside a block, "
+                "but not that block's output. Have the block return that tensor, or prepare it with plan='whole'."
+            ) from error
 
-    with compat.before_each_backward(check):
+    with compat.around_each_backward(run):
         yield
 
 
@@ -130,12 +139,13 @@ class _NoView(torch.autograd.Function):
         return gradient
 
 
-def without_views(output: Any) -> Any:
-    """Changing a view in place drops its hooks, and with them the one that gathers the weights for the backward."""
+def ready_for_hooks(output: Any) -> Any:
+    """A hook on a block's output gathers the weights for the backward, so it has to run, and to run first.
 
-    def is_view(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.requires_grad and compat.is_view(leaf)
-
-    if not any(map(is_view, compat.tree_leaves(output))):
-        return output
-    return compat.tree_map(lambda leaf: _NoView.apply(leaf) if is_view(leaf) else leaf, output)  # type: ignore[no-untyped-call]
+    Changing a view in place drops its hooks. And autograd runs the newest nodes first, so what the block has computed
+    after its output, such as a loss that it keeps in an attribute, would come before the hook.
+    """
+    tensors = [each for each in compat.tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
+    is_late = not any(map(compat.is_newest_in_graph, tensors))
+    renewed = {id(each): _NoView.apply(each) for each in tensors if is_late or compat.is_view(each)}  # type: ignore[no-untyped-call]
+    return compat.tree_map(lambda leaf: renewed.get(id(leaf), leaf), output) if renewed else output
