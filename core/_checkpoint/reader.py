@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import mmap
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,13 +56,17 @@ class Reader:
         if not 0 <= offset <= self._files[name]["bytes"] - size or offset % stored.dtype.itemsize:
             raise ValueError(f"a part of {stored.key} does not lie in {name}")
         if name not in self._opened:
+            # Python's own mmap would keep a descriptor open, and there may be a file from each of thousands of ranks.
             with (self._folder / name).open("rb") as file:
-                self._opened[name] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        data = self._opened[name][offset : offset + size]
-        if (name, offset) not in self._checked and zlib.crc32(data) != part["crc32"]:
+                whole = self._files[name]["bytes"]
+                self._opened[name] = torch.from_file(
+                    f"/dev/fd/{file.fileno()}", False, whole, dtype=torch.uint8, device="cpu"
+                )
+        data: Tensor = self._opened[name][offset : offset + size]
+        if (name, offset) not in self._checked and zlib.crc32(data.numpy().data) != part["crc32"]:
             raise self._damaged(name)
         self._checked.add((name, offset))
-        return torch.frombuffer(data, dtype=torch.uint8).view(stored.dtype).reshape(part["shape"])
+        return data.view(stored.dtype).reshape(part["shape"])
 
 
 class _Format1(Reader):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import resource
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from transformer import build, prepared, train, train_plainly, weights
 
 import core
-from core._checkpoint import reader
+from core._checkpoint import reader, writer
 from core._checkpoint.tensors import is_whole
 
 ranks = Ranks(4)
@@ -111,3 +112,16 @@ def test_parts_are_whole_only_if_they_cover_each_number_once():
             covered[tuple(slice(*each) for each in box)] += 1
         parts = [{"start": [a for a, _ in box], "shape": [b - a for a, b in box]} for box in boxes]
         assert is_whole({"shape": shape, "parts": parts}) == bool((covered == 1).all())
+
+
+def test_a_load_may_read_more_files_than_a_process_may_have_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FILE_BYTES", 8)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with core.Runtime(accelerator="cpu") as rt:
+        rt.save(tmp_path, saved := {"numbers": torch.arange(400)})
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        try:
+            rt.load(tmp_path, loaded := {})
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same(loaded, saved)
