@@ -73,6 +73,11 @@ def local_tensor(tensor: Any) -> Tensor:
     return local
 
 
+def makes_dtensor(node: Any) -> bool:
+    """This node of a graph is that of `DTensor.from_local`."""
+    return bool(node.name() == "_FromTorchTensorBackward")
+
+
 def waited_for(tensor: Tensor) -> Tensor:
     """A plain tensor, in place of one whose collective may still run."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor, wait_tensor
@@ -87,6 +92,11 @@ def forget_meshes() -> None:
     DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
     getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
+
+
+def let_go_of_groups(mesh: Any) -> None:
+    """torch's caches hold on to a mesh, which would keep its ended process groups and their threads."""
+    getattr(mesh, "_pg_registry", {}).clear()
 
 
 def root_of(mesh: Any) -> Any:
@@ -166,12 +176,12 @@ def expect_end_of_backward(root: Any) -> None:
 
 
 @contextlib.contextmanager
-def around_each_backward(wrapper: Callable[[Callable[[], Any], Sequence[Any]], Any]) -> Iterator[None]:
-    """`wrapper` gets each `backward` and `autograd.grad` to run, however those were imported, and its `inputs`."""
+def around_each_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets each `backward` and `autograd.grad` to run, with its outputs, `inputs` and `create_graph`."""
     original = torch.autograd._engine_run_backward
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(lambda: original(*args, **kwargs), args[4])
+        return wrapper(lambda: original(*args, **kwargs), args[0], args[4], args[3])
 
     torch.autograd._engine_run_backward = run
     try:

@@ -39,6 +39,7 @@ class World:
         self._size, self._staged = environment.world_size, accelerator.collectives_on_cpu
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
         self._groups: dict[tuple[tuple[int, ...], str | None], Any] = {}  # by their ranks and back end
+        self._mesh: DeviceMesh | None = None
         self._has_failed = False
         self._is_for_devices = False  # so each group has a second one, of gloo, for what the hosts exchange
         self._lines: Lines | None = None
@@ -132,6 +133,7 @@ class World:
                 for group in ours if self._adopted else [None]:
                     dist.destroy_process_group(group)
         self._groups.clear()
+        compat.let_go_of_groups(self._mesh)
 
     def _group(self, ranks: tuple[int, ...], backend: str | None = None) -> Any:
         if (ranks, backend) not in self._groups:
@@ -151,7 +153,8 @@ class World:
             for ranks in map(tuple, grid.movedim(axis, -1).reshape(-1, size).tolist()):
                 group = self._group(ranks)
                 ours += [group] * (dist.get_rank() in ranks)
-        return DeviceMesh.from_group(ours, self._device.type, grid, mesh_dim_names=tuple(sizes))
+        self._mesh = DeviceMesh.from_group(ours, self._device.type, grid, mesh_dim_names=tuple(sizes))
+        return self._mesh
 
     def _out(self, tensor: Tensor) -> Tensor:
         if not self._staged and tensor.dtype in _CARRIED and not tensor.is_neg():

@@ -43,7 +43,8 @@ def resolve_plans(plan: Any, models: Sequence[nn.Module], comm: Communicator) ->
         if not styles and not is_split and given is None:
             notices.append(
                 f"{type(model).__name__} has no plan for the mesh's tensor axis, so {size} devices repeat the same "
-                "work. Give prepare a plan={'path': 'column', ...}, or plan='whole' if that is meant."
+                "work. Give prepare a plan={'path': 'column', ...} for its nn.Linear layers, or plan='whole' if that "
+                "is meant; or use the shard axis, which needs no plan."
             )
         for notice in notices if comm.is_global_zero else ():
             warn(notice)
@@ -69,7 +70,7 @@ def _parsed(plan: Any) -> dict[str, Any]:
 def _fits(path: str, pattern: str) -> bool:
     """A `*` stays within one part of the path."""
     parts, patterns = path.split("."), pattern.split(".")
-    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
+    return bool(path or not pattern) and len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
 
 
 def _check_matches(plan: Mapping[str, Any], models: Sequence[nn.Module]) -> None:
@@ -100,8 +101,9 @@ def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
                 styles[paths[layer]] = style
             else:
                 raise CoreError(
-                    f"The plan splits {path}, which is a {type(module).__name__}. {style!r} is for an nn.Linear, or an "
-                    "nn.Embedding without sparse or max_norm. Name such layers, or give a ParallelStyle."
+                    f"The plan splits {path or 'the model itself'}, which is a {type(module).__name__}. {style!r} is "
+                    "for an nn.Linear or an nn.Embedding whose weight is a plain parameter: not computed, as by a "
+                    "weight norm, and without sparse or max_norm. Leave this one out, or give a ParallelStyle."
                 )
     return styles
 
@@ -154,8 +156,10 @@ def _untie(model: nn.Module, styles: Styles) -> Iterator[str]:
                 del styles[path]
             yield (
                 f"{' and '.join(dims)} share a weight, which the plan does not split alike, so it stays whole. A "
-                "'row' embedding goes with a 'column' output layer."
+                "'row' embedding goes with a 'column' output layer, whose bias has to be its own."
             )
+            yield from _untie(model, styles)  # those layers may share other weights
+            return
 
 
 def _check_sizes(model: nn.Module, styles: Styles, size: int) -> None:

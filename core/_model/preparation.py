@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,19 @@ class Preparation:
         self._comm, self._models, self._calls, self._same_data = comm, models, calls, same_data
         self._strategy, self._shards = comm.strategy, models.shards
         self.placement = Placement()
+        self._plans: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # as the user gave them
         self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
+
+    def note_plan(self, plan: Any, models: list[nn.Module]) -> None:
+        """A model is split once. The same plan may come again, with a layer that has been put in since."""
+        for model in models:
+            if model not in self._models:
+                self._plans[model] = plan
+            elif plan is not None and repr(plan) != repr(self._plans.get(model)):
+                raise CoreError(
+                    f"{type(model).__name__} has been prepared with another plan, and cannot be split anew. Give this "
+                    "plan to its first prepare, and prepare the other models in a call of their own."
+                )
 
     def convert(self, model: nn.Module) -> None:
         """The precision may replace layers, so this comes before a plan is matched to them."""

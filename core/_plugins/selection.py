@@ -98,7 +98,11 @@ class Selection:
             needed = [axis for axis, size in (values["config"].mesh or {}).items() if size != 1]
             if not isinstance(part, Strategy) or not (lacking := [axis for axis in needed if axis not in part.axes]):
                 return part
-            ranking.decline([winner], f"the mesh has a {' and a '.join(lacking)} axis, which it cannot serve")
+            ranking.decline([winner], reason := f"the mesh has a {' and a '.join(lacking)} axis, which it cannot serve")
+            if ranking.asked and not any(
+                each.name == part.name and each.priority is not None for each in ranking.candidates
+            ):
+                raise CoreError(f"strategy={ranking.asked!r} cannot be used: {reason}. Let the mesh choose one.")
 
     def plugin_of(self, kind: str) -> Plugin:
         winner = self.rankings[kind].winner

@@ -29,6 +29,7 @@ def prepare(
                 "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
             )
     new = [unwrap(item) for item in objects if isinstance(item, nn.Module) and item not in loaders.models]
+    preparation.note_plan(plan, [unwrap(item) for item in objects if isinstance(item, nn.Module)])
     for model in new:
         preparation.convert(model)
     plans = resolve_plans(plan, new, loaders.groups.world)

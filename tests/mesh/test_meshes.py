@@ -1,9 +1,11 @@
 """One script on every mesh ends as plain PyTorch does."""
 
 import functools
+import gc
 import logging
 from copy import deepcopy
 
+import psutil
 import pytest
 import torch
 from support import Ranks, adamw, assert_parity, assert_same, mlp, regression, told
@@ -105,12 +107,12 @@ def test_a_meta_model_gets_the_weights_of_one_process(rt):
 def test_evaluation_has_each_sample_once(rt):
     model, plan = build("Llama")
     data, expected = texts(5), model(texts(5).tensors[0]).logits
-    generated = model.generate(data.tensors[0][:2], max_new_tokens=3, do_sample=False)
+    generated = [model.generate(data.tensors[0][:2], max_new_tokens=3, num_beams=beams) for beams in (1, 2)]
     model, loader = rt.prepare(model, DataLoader(data, 2), plan=plan)
     with torch.no_grad():
         assert_same(torch.cat([rt.gather_samples(model(x).logits) for x, _ in loader]), expected)
     assert rt.all_reduce(1, group=rt.data_group) == rt.data_world_size
-    assert torch.equal(model.generate(data.tensors[0][:2], max_new_tokens=3, do_sample=False), generated)
+    assert_same([model.generate(data.tensors[0][:2], max_new_tokens=3, num_beams=beams) for beams in (1, 2)], generated)
 
 
 @ranks.case(each=on(BOTH))
@@ -157,6 +159,26 @@ def written_to(tensor):
     return plain.tanh()
 
 
+def through_a_view(write):
+    def between(self, hidden):
+        early = hidden[:, 2:10]
+        write(hidden)
+        return (hidden.view(-1, 8, 3).sum(-1) * early).tanh()
+
+    return between
+
+
+WRITES = {
+    "slice": lambda h: h[:, :4].mul_(2),
+    "slice of a slice": lambda h: h[:, :14][0].fill_(1),
+    "a head": lambda h: h.view(-1, 4, 6)[:, 0].zero_(),
+    "narrow": lambda h: h.narrow(1, 8, 8).copy_(h[:, :8] * 2),
+    "inplace=": lambda h: F.relu(h[:, :8], inplace=True),
+    "all of it": lambda h: h.mul_(2),
+    "a row": lambda h: h[0].mul_(2),
+}
+
+
 def attended(tensor):
     q, k, v = tensor.view(-1, 2, 3, 2, 2).unbind(2)
     return (torch.einsum("bhtd,bhsd->bhts", q, k).softmax(-1) @ v).flatten(1)
@@ -170,6 +192,7 @@ BETWEEN = {
     "sorted": lambda self, h: h.sort(-1).values.cumsum(-1)[:, ::3],
     "writes": lambda self, h: written_to(h),
     "einsum": lambda self, h: attended(h),
+    **{name: through_a_view(write) for name, write in WRITES.items()},
 }
 
 
@@ -279,6 +302,58 @@ def test_a_map_is_ignored_without_a_tensor_axis(rt):
 def test_a_compiled_model_trains(rt):
     model, plan = build("hand-written", depth=1)
     expected, _ = train_plainly(model)
-    state = prepared(rt, torch.compile(model, backend="eager"), plan)
+    state = prepared(rt, torch.compile(model, backend="aot_eager"), plan)
     train(rt, state)
     assert_same(weights(rt, rt.unwrap(state["model"])), expected)
+
+
+@ranks.case(sizes=(2,))
+def test_runtimes_in_a_row_leave_no_threads_behind(rt):
+    threads = []
+    for mesh in ("shard=2", TENSOR) * 3:
+        with core.Runtime(mesh=mesh) as inner:
+            assert_parity(inner, mlp(), epochs=1, plan=MLP)
+        del inner
+        gc.collect()
+        threads.append(psutil.Process().num_threads())
+    assert threads[-1] <= threads[1] + 2, threads
+
+
+@ranks.case(each=on(TENSOR, "shard=2", BOTH), slow=[4])
+def test_a_write_to_a_slice_of_a_weight_is_kept(rt):
+    model, reference = rt.prepare(mlp(), plan=MLP), mlp()
+    for each in (model, reference):
+        with torch.no_grad():
+            each[0].weight[0].zero_()
+            each[0].weight[2] = 3
+            each[0].weight[3:7][1].fill_(5)
+            each[0].weight[torch.tensor([6, 7])].zero_()  # a copy, here too
+            nn.init.ones_(each[2].weight[:, 2:6])
+        each[0].bias.data[5].mul_(2)
+    assert_same(weights(rt, model), reference.state_dict(), atol=0)
+
+
+@ranks.case(each=on(TENSOR, plan=["column alone", "torch's"]))
+def test_a_double_backward_through_a_split_layer_is_refused(rt, plan):
+    split, critic = rt.prepare(mlp(), plan=STYLES[plan]), rt.prepare(nn.Linear(1, 1).double(), plan="whole")
+    between = split(x := torch.ones(4, dtype=torch.float64, requires_grad=True))
+    assert_same(torch.autograd.grad(critic(between), between, create_graph=True)[0], critic.weight[0])
+    with pytest.raises(core.CoreError, match=r"create_graph=True.*plan='whole'"):
+        torch.autograd.grad(between, x, create_graph=True)
+    with pytest.raises(core.CoreError, match="prepared with another plan"):
+        rt.prepare(split, plan="whole")
+
+
+@ranks.case(each=on(TENSOR))
+def test_torchs_encoder_evaluates_with_padding_and_a_tied_bias_keeps_its_layers_whole(rt):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).double().eval()
+    x, padding = torch.randn(2, 3, 8).double(), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        model = rt.prepare(model, plan={"layers.*.linear1": "column", "layers.*.linear2": "row"})
+        assert_same(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
+    model = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6))
+    model[1].weight, model.bias = model[0].weight, model[1].bias
+    with told():
+        assert type(rt.prepare(model, plan={"0": "row", "1": "column"})[0].weight) is nn.Parameter

@@ -169,10 +169,12 @@ def test_is_newest_in_graph():
 
 def test_around_each_backward():
     seen, x = [], torch.ones(1, requires_grad=True)
-    with builtin.around_each_backward(lambda backward, inputs: seen.append(len(inputs)) or backward()):
-        x.backward(), x.backward(inputs=[x]), torch.autograd.grad(x * 2, [x, x])
+    with builtin.around_each_backward(
+        lambda backward, _, inputs, create_graph: seen.append(len(inputs) + create_graph) or backward()
+    ):
+        x.backward(), x.backward(inputs=[x]), torch.autograd.grad(x * 2, [x, x], create_graph=True)
     x.backward()
-    assert seen == [0, 1, 2]
+    assert seen == [0, 1, 3]
 
 
 def test_module_hooks_and_version():
@@ -187,6 +189,7 @@ def test_module_hooks_and_version():
 def test_the_insides_of_dtensor(rt):
     split = DTensor.from_local(local := torch.ones(1), rt.mesh["shard"], [Shard(0)])
     assert builtin.local_tensor(split).data_ptr() == local.data_ptr()
+    assert builtin.makes_dtensor(DTensor.from_local(local.clone().requires_grad_(), split.device_mesh).grad_fn)
     assert builtin.root_of(split.device_mesh) is rt.mesh
     pending = split.redistribute(placements=[Replicate()], async_op=True).to_local()
     assert (type(pending) is torch.Tensor, type(builtin.waited_for(pending))) == (False, torch.Tensor)
@@ -194,6 +197,8 @@ def test_the_insides_of_dtensor(rt):
     assert (split + 1).device_mesh is not equal
     builtin.forget_meshes()
     assert (DTensor.from_local(local, equal, [Shard(0)]) + 1).device_mesh is equal
+    builtin.let_go_of_groups(equal)
+    assert "ProcessGroup" not in repr(vars(equal))
 
 
 @ranks.case(each=[{"mesh": "replicate=2"}])

@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp.boxes import Boxes
+from builtin_plugins.strategies.fsdp.mirrors import gathered, slicing_methods
 
 _aten = torch.ops.aten
 _DRAWS_IN_PLACE = (_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float)
@@ -23,10 +23,6 @@ UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to
 
 def _kind(tensor: Any) -> Any:
     return tensor.device_mesh if isinstance(tensor, DTensor) else None
-
-
-def _whole(value: Any) -> Any:
-    return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
@@ -70,14 +66,14 @@ class _Handlers:
             return self._as_usual(operator, args, kwargs)
         results: dict[int, Any] = {}
         for chosen in positions.values():
-            ours = [[each[at] for at in chosen] if isinstance(each, list) and each else _whole(each) for each in args]
+            ours = [[each[at] for at in chosen] if isinstance(each, list) and each else gathered(each) for each in args]
             results |= dict(zip(chosen, self._as_usual(operator, ours, kwargs) or (), strict=False))
         return [results[at] for at in sorted(results)] or None
 
     def stack(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """torch's clipping stacks the gradients' norms, whatever their kinds."""
         if len(set(map(_kind, args[0]))) > 1 and not any(each.dim() for each in args[0]):
-            return operator(list(map(_whole, args[0])), *args[1:], **kwargs)
+            return operator(list(map(gathered, args[0])), *args[1:], **kwargs)
         return self._as_usual(operator, args, kwargs)
 
 
@@ -92,12 +88,9 @@ def like_plain_tensors(boxes: Boxes) -> Iterator[None]:
         for operator in set(wanted) - set(installed):
             installed[operator] = wanted[operator]
             undo.callback(installed.pop, operator)
-        for name in {"numpy", "tolist"} - set(vars(DTensor)):  # torch's own error speaks of tensor subclasses
-            setattr(DTensor, name, _refusal(f"{name}()"))
+        # torch's own errors for these two speak of tensor subclasses.
+        methods = {name: _refusal(f"{name}()") for name in ("numpy", "tolist")} | slicing_methods(boxes)
+        for name in set(methods) - set(vars(DTensor)):
+            setattr(DTensor, name, methods[name])
             undo.callback(delattr, DTensor, name)
         yield
-
-
-def as_plain(tensor: Tensor) -> Tensor:
-    """This rank's numbers."""
-    return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor

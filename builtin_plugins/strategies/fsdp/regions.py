@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.strategies.fsdp.mirrors import Mirrors, gathered, share_memory, written_by
 
 
 def _names(text: str) -> frozenset[str]:
@@ -33,17 +34,23 @@ _LOOKS = _names("""
     dim ndimension size numel nelement stride element_size storage_offset data_ptr untyped_storage
     get set delete len hash requires_grad retain_grad detach get_device
 """)
-_AUGMENTED = _names("iadd isub imul itruediv idiv")
-# DTensor's own rules serve these, and all pointwise operators.
-_ON_PARTS = _AUGMENTED | _names("""
-    view reshape view_as reshape_as flatten unflatten transpose permute movedim swapaxes t
-    squeeze unsqueeze expand expand_as repeat repeat_interleave contiguous clone getitem narrow
-    select split chunk unbind cat concat stack to type type_as float double half bfloat16
-    sum mean var amax softmax log_softmax layer_norm rms_norm linear matmul einsum masked_fill where
-    gelu silu relu leaky_relu elu mish softplus tril triu zeros_like ones_like empty_like
-    new_zeros new_ones new_full new_empty
-    radd rsub rmul truediv rtruediv rdiv rpow invert and or
+# On a plain tensor, these return views, the second lot only where they can.
+_VIEWS = _names("""
+    view view_as unflatten transpose permute movedim swapaxes t squeeze unsqueeze expand expand_as
+    getitem narrow select split chunk unbind
 """)
+_MAY_COPY = _names("reshape reshape_as flatten contiguous to type type_as float double half bfloat16")
+# DTensor's own rules serve these, and all pointwise operators.
+_ON_PARTS = (
+    _VIEWS
+    | _MAY_COPY
+    | _names("""
+    repeat repeat_interleave clone cat concat stack zeros_like ones_like empty_like new_zeros new_ones new_full
+    new_empty sum mean var amax softmax log_softmax layer_norm rms_norm linear matmul einsum masked_fill where
+    gelu silu relu leaky_relu elu mish softplus tril triu
+    radd rsub rmul truediv rtruediv rdiv rpow invert and or iadd isub imul itruediv idiv
+""")
+)
 # These treat each index of their leading dimensions alone, such as each head.
 _BY_HEAD = {"scaled_dot_product_attention", "matmul"}
 
@@ -70,10 +77,6 @@ def _mapped(function: Callable[[Tensor], Any], args: Any, kwargs: dict[str, Any]
     return visit(args), {key: visit(value) for key, value in kwargs.items()}
 
 
-def gathered(value: Any) -> Any:
-    return value.full_tensor() if isinstance(value, DTensor) else value
-
-
 class Region(TorchFunctionMode):
     """It is entered around the call of a module that holds both layers.
 
@@ -86,7 +89,22 @@ class Region(TorchFunctionMode):
         self.is_open = False
         self.in_layer = False  # a split layer is running, which torch sees to
         self._last_input: tuple[Tensor, tuple[int, bool], DTensor] | None = None
+        self._mirrors, self._is_listening = Mirrors(self.replicated), False
+        self._copying: set[tuple[Any, ...]] = set()  # calls whose result has turned out to be no view
         self._told: set[str] = set()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if self._is_listening:
+            yield
+            return
+        self._is_listening = True
+        try:
+            with self:
+                yield
+        finally:
+            self._is_listening = False
+            self._mirrors.pairs.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -94,10 +112,11 @@ class Region(TorchFunctionMode):
             return forward(*args, **kwargs)
         self.is_open, self.in_layer = True, False
         try:
-            with self:
+            with self.listening():
                 result = forward(*args, **kwargs)
         finally:
             self.is_open, self._last_input = False, None
+            self._mirrors.pairs.clear()
         is_split = any(isinstance(each, DTensor) for each in compat.tree_leaves(result))
         return compat.tree_map(gathered, result) if is_split else result
 
@@ -117,7 +136,12 @@ class Region(TorchFunctionMode):
         return DTensor.from_local(tensor, self._mesh, [Replicate()], run_check=False)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._call(function, args, kwargs := kwargs or {})
+        if self._mirrors.pairs and not self.in_layer and (written := written_by(function, args, kwargs)) is not None:
+            self._mirrors.follow(written)
+        return result
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = [] if self.in_layer else _tensors(args, kwargs)
         split = [each for each in tensors if isinstance(each, DTensor)]
         if not split:
@@ -134,34 +158,47 @@ class Region(TorchFunctionMode):
             return self._by_head(function, args, kwargs, dim)
         if name == "dropout" and args and args[0] is split[0] and isinstance(split[0].placements[0], Shard):
             return self._dropout(function, args, kwargs)
-        in_place = (full.endswith("_") and not full.endswith("__")) or name in _AUGMENTED
-        writes_to_plain = "out" in kwargs or (in_place and args[0] is not split[0])
+        writes_to_plain = (written := written_by(function, args, kwargs)) is not None and written is not split[0]
         if (name in _ON_PARTS or _is_pointwise(name)) and not writes_to_plain:
             try:
-                return self._on_parts(function, args, kwargs)
+                if (result := self._on_parts(name, function, args, kwargs)) is not None:
+                    return result
             except (RuntimeError, IndexError, AssertionError) as error:
                 if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                     raise
         return self._on_whole(function, args, kwargs)
 
-    def _on_parts(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_parts(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`None` if DTensor gathers for it, and so returns a copy where there has to be a view."""
+        first = args[0] if args and isinstance(args[0], DTensor) and name in _VIEWS | _MAY_COPY else None
+        if first is not None:
+            words = [each for each in (*args[1:], *kwargs.values()) if not _tensors((each,), {})]
+            if (call := (name, first.dim(), first.placements, repr(words))) in self._copying:
+                return None
         args, kwargs = _mapped(self.replicated, args, kwargs)
         result = function(*args, **kwargs)
-        return gathered(result) if isinstance(result, DTensor) and result.placements[0].is_partial() else result
+        sample = result[0] if isinstance(result, tuple | list) and result else result
+        if not isinstance(sample, DTensor):
+            return result
+        is_gathered = name in _VIEWS or (first is not None and sample.placements[0].is_replicate())
+        if first is not None and is_gathered and not share_memory(sample, first):
+            self._copying.add(call)
+            return None
+        return gathered(result) if sample.placements[0].is_partial() else result
 
     def _on_whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (name := getattr(function, "__name__", "")) not in self._told:
             self._told.add(name)
             logging.getLogger("core").info("%s gets a split tensor, which is gathered for it", name)
-        first, (args, kwargs) = args[0] if args else None, _mapped(gathered, args, kwargs)
-        if not isinstance(first, DTensor) or first.is_inference():
-            return function(*args, **kwargs)
-        whole = args[0].clone()  # it may be written to
-        version, result = compat.version_of(whole), function(whole, *args[1:], **kwargs)
-        if compat.version_of(whole) == version:
-            return result
-        first.copy_(self.replicated(whole))
-        return first if result is whole else result
+        wholes, named = _mapped(
+            lambda each: self._mirrors.of(each) if isinstance(each, DTensor) else each, args, kwargs
+        )
+        result = function(*wholes, **named)
+        if (written := written_by(function, wholes, named)) is not None and written is not written_by(
+            function, args, kwargs
+        ):
+            self._mirrors.follow(written)
+        return args[0] if args and result is wholes[0] and written is not None else result
 
     def _head_dimension(self, tensors: list[Tensor]) -> int | None:
         """The one leading dimension, counted from the end, along which the split ones among these are split."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ class Sharding:
         if not hasattr(getattr(torch, kind, None), "Stream"):
             raise core.CoreError(f"fsdp needs streams, and torch.{kind} has no Stream class. Use ddp.")
         self._mesh, self.boxes = _data_mesh(strategy), Boxes()
-        self._region = Region(strategy.mesh["tensor"], strategy) if strategy.mesh else None
+        mesh = strategy.mesh
+        self._region = Region(mesh["tensor"], strategy) if mesh and mesh["tensor"].size() > 1 else None
         self._fills_unused = dist.get_world_size() > 1 and hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         self._passes = Passes(strategy, self._fills_unused)
         self._whole: set[nn.Parameter] = set()
@@ -42,10 +43,11 @@ class Sharding:
         self._inside: set[nn.Module] = set()  # the models that run a method with whole weights, or are unsharded
         self._undo = ExitStack()
         self._undo.enter_context(like_plain_tensors(self.boxes))
-        self._undo.enter_context(explaining_backwards(self._shards))
+        self._undo.enter_context(explaining_backwards(self._shards, self._region is not None))
 
     def release(self) -> None:
         self._undo.close()
+        compat.let_go_of_groups(self._mesh)
         self._whole, self._calls, self._shards = set(), {}, {}
 
     def begin(self, model: nn.Module, plan: Mapping[str, Any]) -> None:
@@ -197,7 +199,9 @@ class Sharding:
             if model in self._inside:
                 return method(*args, **kwargs)
             if name in self._options.get("methods", ()) or any(map(_holds_tensor, (*args, *kwargs.values()))):
-                return self._calls[model](method, *args, **kwargs) if model in self._calls else method(*args, **kwargs)
+                run = functools.partial(self._calls[model], method) if model in self._calls else method
+                with self._region.listening() if self._region else nullcontext():  # a cache may hold split tensors
+                    return run(*args, **kwargs)
             try:
                 return method(*args, **kwargs)
             except RuntimeError as error:

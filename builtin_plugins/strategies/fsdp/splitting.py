@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp.blocks import is_called
-from builtin_plugins.strategies.fsdp.regions import Region, gathered
+from builtin_plugins.strategies.fsdp.mirrors import gathered
+from builtin_plugins.strategies.fsdp.regions import Region
 
 
 class Splitting:
@@ -31,6 +32,11 @@ class Splitting:
         self._mesh, self._region = mesh, region
         self._waiting = {model.get_submodule(path): style for path, style in plan.items()}
         self._owners = _owners(model, plan)
+        for (
+            module
+        ) in model.modules():  # only the fast path of its layers takes nested tensors, and a split one has none
+            if isinstance(module, nn.TransformerEncoder) and not self._waiting.keys().isdisjoint(module.modules()):
+                module.use_nested_tensor = False
 
     def split_within(self, block: nn.Module) -> None:
         before = [(module, *each) for module in block.modules() for each in module.named_parameters(recurse=False)]
@@ -69,6 +75,10 @@ class Splitting:
         parallelize_module(layer, self._mesh, chosen, src_data_rank=None)
         layer.register_forward_pre_hook(functools.partial(self._before, style), prepend=True, with_kwargs=True)
         layer.register_forward_hook(self._after)
+        # torch.compile fails on a graph that ends in one of these DTensors.
+        vars(layer)["forward"] = functools.partial(_uncompiled, layer.forward)
+        for hooks in compat.module_hooks(layer)[:2]:
+            hooks.update({key: functools.partial(_uncompiled, hook) for key, hook in hooks.items()})
 
     def _split_vocabulary(self, layer: nn.Embedding) -> None:
         """torch's own style keeps a mask between its hooks, on which `torch.compile` fails."""
@@ -92,6 +102,11 @@ class Splitting:
         output = compat.waited_for(output)
         self._region.in_layer = False
         return output
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 def _owners(model: nn.Module, plan: Mapping[str, Any]) -> set[nn.Module]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp.boxes import Boxes
-from builtin_plugins.strategies.fsdp.dtensors import as_plain
+from builtin_plugins.strategies.fsdp.mirrors import as_plain
 
 Slots = Sequence[tuple[nn.Module, str]]
 
@@ -37,11 +38,16 @@ class Use:
         self.used = {at for at, shard in enumerate(self.shards) if shard.grad is not None}
 
     def listen(self) -> None:
+        """The hooks refer to this weakly: the garbage collector cannot see through them, and would keep the model."""
         for position, (module, name) in list(self._waiting.items()):
             if (stand_in := getattr(module, name)).requires_grad and stand_in is not self.shards[position]:
-                stand_in.register_post_accumulate_grad_hook(lambda _, at=position: self.used.add(at))
-                stand_in.register_hook(functools.partial(self._run_hooks, position))
+                use = weakref.proxy(self)
+                stand_in.register_post_accumulate_grad_hook(functools.partial(Use._note, use, position))
+                stand_in.register_hook(functools.partial(Use._run_hooks, use, position))
                 del self._waiting[position]
+
+    def _note(self, position: int, stand_in: Tensor) -> None:
+        self.used.add(position)
 
     def _run_hooks(self, position: int, gradient: Tensor) -> Tensor:
         self._on_gradient()
@@ -106,10 +112,15 @@ class Writes:
 
 
 @contextmanager
-def explaining_backwards(shards: Collection[int]) -> Iterator[None]:
-    """Name the cure for two kinds of backward that cannot work. `shards` has the ids of the sharded parameters."""
+def explaining_backwards(shards: Collection[int], has_tensor_axis: bool) -> Iterator[None]:
+    """Name the cure for the kinds of backward that cannot work. `shards` has the ids of the sharded parameters."""
 
-    def run(backward: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+    def run(backward: Callable[[], Any], outputs: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -> Any:
+        if create_graph and has_tensor_axis and _passes_split_layer(outputs, inputs):
+            raise core.CoreError(
+                "A backward with create_graph=True, as for a gradient penalty, would be wrong through layers that are "
+                "split along the tensor axis. Prepare this model with plan='whole'."
+            )
         if any(id(each) in shards for each in inputs):  # the graph holds their stand-ins, so it would find nothing
             raise core.CoreError(
                 "torch.autograd.grad and backward(inputs=...) cannot give the gradients of sharded weights. Use a "
@@ -127,6 +138,19 @@ def explaining_backwards(shards: Collection[int]) -> Iterator[None]:
 
     with compat.around_each_backward(run):
         yield
+
+
+def _passes_split_layer(outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """torch's step from a plain tensor to a DTensor has a backward that autograd cannot follow."""
+    seen = {getattr(each, "grad_fn", None) for each in inputs} | {None}
+    waiting: list[Any] = [getattr(each, "grad_fn", None) or getattr(each, "node", None) for each in outputs]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if compat.makes_dtensor(node):
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 class _NoView(torch.autograd.Function):
