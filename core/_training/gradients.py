@@ -90,6 +90,8 @@ class Gradients:
             may_wait or one.count or one.scale * one.dropped_scale != 1 or (self.counts and self.sets.has_several())
         )
         is_edited = bool(edited) and (not matters or bool(self._shards.largest(edited)))
+        if matters and any(map(self._shards.is_sharded, edited)):  # this rank's boxes may be empty, or zero by chance
+            [is_edited] = self._comm.on_any_rank([is_edited])
         if not assigned and not is_edited and not gradients_of(set(members) - set(changed)):
             one.empty(zeroed=True)
         else:

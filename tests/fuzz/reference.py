@@ -102,7 +102,7 @@ class Reference(Objects):
         if not (skipped := self.setup.scaled and not self.is_finite(optimizer)):
             self.optimizers[optimizer].step()
         self.start_anew(optimizer)
-        self.used |= {each for each in self.held(optimizer) if each in self.filled}
+        self.used |= {each for each in self.held(optimizer) if each.grad is not None}
         self.overflows += skipped
         return skipped
 

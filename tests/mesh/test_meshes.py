@@ -357,3 +357,13 @@ def test_torchs_encoder_evaluates_with_padding_and_a_tied_bias_keeps_its_layers_
     model[1].weight, model.bias = model[0].weight, model[1].bias
     with told():
         assert type(rt.prepare(model, plan={"0": "row", "1": "column"})[0].weight) is nn.Parameter
+
+
+@ranks.case(each=on(TENSOR))
+def test_a_method_may_run_layers_in_torchs_own_styles(rt):
+    class Predicting(nn.Sequential):
+        def predict(self, x):
+            return self(x).tanh()
+
+    x = regression(3).tensors[0]
+    assert_same(rt.prepare(Predicting(*mlp()), plan=STYLES["torch's"]).predict(x), mlp()(x).tanh())

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, told, whole
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pad_sequence
@@ -196,3 +196,19 @@ def test_a_save_meets_an_optimizer_that_was_never_prepared(rt):
         rt.backward(plain_loss(model, *regression(2).tensors) * loose, count=2)
     with shared_folder(rt) as folder, pytest.warns(core.CoreWarning, match="is in no prepared model"):
         rt.save(folder, {"optimizer": optimizer})
+
+
+@ranks.case(sizes=[3], strategy="fsdp")
+def test_a_rank_with_empty_shards_does_not_take_an_edit_for_a_zeroing(rt):
+    torch.manual_seed(0)
+    model, (x, y) = nn.Linear(4, 1).double(), regression(3).tensors
+    reference, model = deepcopy(model), rt.prepare(model)
+    optimizer = rt.prepare(torch.optim.SGD(model.parameters(), 0.1))
+    rt.backward(plain_loss(model, x, y), count=1)
+    with told():
+        model.weight.grad.mul_(1), model.bias.grad.mul_(1)
+        rt.backward(plain_loss(model, x, -y), count=1)
+    rt.optimizer_step(optimizer)
+    ((plain_loss(reference, x, y) + plain_loss(reference, x, -y)) / 2).backward()
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    assert_same(whole(model.state_dict()), reference.state_dict())

@@ -150,7 +150,9 @@ class Region(TorchFunctionMode):
         name, is_private = full.strip("_"), full.startswith("_") and not full.endswith("__")
         if name in _LOOKS or is_private or name.startswith(("is_", "register_")):
             return function(*args, **kwargs)
-        if any(each.device_mesh != self._mesh for each in split):
+        # A layer that a ParallelStyle has split gets its input as a DTensor, and its hook expects one back.
+        is_layer = len(split) == len(tensors) > 1 and any(isinstance(each, torch.nn.Parameter) for each in split)
+        if is_layer or any(each.device_mesh != self._mesh for each in split):
             return function(*args, **kwargs)
         if name == "cat" and args and args[0][0].shape == (0,):  # a cache of keys starts so, and DTensor refuses it
             args = (args[0][1:], *args[1:])
@@ -194,9 +196,8 @@ class Region(TorchFunctionMode):
             lambda each: self._mirrors.of(each) if isinstance(each, DTensor) else each, args, kwargs
         )
         result = function(*wholes, **named)
-        if (written := written_by(function, wholes, named)) is not None and written is not written_by(
-            function, args, kwargs
-        ):
+        written = written_by(function, wholes, named)
+        if written is not None and written is not written_by(function, args, kwargs):  # it is one of the copies
             self._mirrors.follow(written)
         return args[0] if args and result is wholes[0] and written is not None else result
 

@@ -32,9 +32,8 @@ class Splitting:
         self._mesh, self._region = mesh, region
         self._waiting = {model.get_submodule(path): style for path, style in plan.items()}
         self._owners = _owners(model, plan)
-        for (
-            module
-        ) in model.modules():  # only the fast path of its layers takes nested tensors, and a split one has none
+        # Only the fast path of an encoder's layers takes nested tensors, and a split layer has none.
+        for module in model.modules():
             if isinstance(module, nn.TransformerEncoder) and not self._waiting.keys().isdisjoint(module.modules()):
                 module.use_nested_tensor = False
 
