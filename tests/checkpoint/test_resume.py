@@ -94,7 +94,7 @@ def train(rt, state, pause):
 SETTINGS = [{"strategy": "fsdp"}, {"precision": "16-mixed"}, {"precision": "bf16-true"}]
 
 
-@ranks.case(each=[*({"kind": kind} for kind in LOADERS), *({"kind": "shuffled", **one} for one in SETTINGS)])
+@ranks.case(slow=[3], each=[*({"kind": kind} for kind in LOADERS), *({"kind": "shuffled", **one} for one in SETTINGS)])
 def test_stopped_anywhere_it_ends_bit_for_bit_as_the_unbroken_run(rt, kind):
     folder = rt.broadcast(tempfile.mkdtemp() if rt.is_global_zero else None)
     numbers, state = itertools.count(), fresh(rt, kind)

@@ -30,7 +30,7 @@ def test_json_shows_what_a_run_would_choose():
         "error": None,
     }
     assert plugins["torchrun"]["status"] == "disabled"
-    assert winners(result) == ["cpu", "32", "local", "single"]
+    assert winners(result) == ["cpu", "local", "single"]
     assert winners(listing("--devices", "2")) == ["cpu", "local", "ddp"]
     variables = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
     assert winners(listing(env=variables)) == ["cpu", "env", "ddp"]

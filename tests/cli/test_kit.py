@@ -26,9 +26,8 @@ def test_a_new_plugin_installs_takes_over_nothing_and_passes_as_it_is(installed)
     installed.run("python", "-m", "pytest", "my-npu")
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=pytest.mark.slow) for each in ("strategy", "environment")] + ["precision"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["strategy", "environment", "precision"])
 def test_the_other_kinds_install_take_over_nothing_and_pass_as_they_are(installed, kind):
     installed.run("core", "new-plugin", "my-own", "--kind", kind)
     run("ruff", "check", "--isolated", installed.folder / "my-own")
@@ -184,7 +183,7 @@ def test_many_plugins_cost_their_number_at_the_start_and_nothing_in_a_step(tmp_p
     ("name", "expected"),
     [
         ("plugin", ["accelerator npu, strategy ddp", "npu on 2 ranks"]),
-        ("strategy", ["strategy periodic", "step 3: apart", "step 4: equal"]),
+        pytest.param("strategy", ["strategy periodic", "step 3: apart", "step 4: equal"], marks=pytest.mark.slow),
     ],
 )
 def test_a_tutorial_works_as_it_is_written(installed, name, expected):

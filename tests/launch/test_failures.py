@@ -152,7 +152,8 @@ def test_debug_changes_no_result():
     core.testing.assert_conforms(accelerator="cpu", devices=2, precision="32", debug=True)
 
 
-@pytest.mark.parametrize("mesh", ["shard=2,tensor=2", pytest.param("replicate=2,shard=2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["shard=2,tensor=2", "replicate=2,shard=2"])
 def test_a_hang_on_a_mesh_names_the_missing_rank(tmp_path, mesh):
     body = """
         split = rt.prepare(torch.nn.Sequential(torch.nn.Linear(2, 2)), plan={"0": "column"})

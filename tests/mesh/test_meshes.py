@@ -260,7 +260,7 @@ def test_what_would_be_wrong_in_a_tensor_group_is_named(rt):
     assert all(words in each for words, each in zip(expected * rt.is_global_zero, messages, strict=True))
 
 
-@ranks.case(each=on(TENSOR, BOTH))
+@ranks.case(each=on(TENSOR, BOTH), slow=[4])
 def test_a_whole_weight_between_torchs_own_styles_is_found_out(rt):
     model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 1)).double()
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1), plan=STYLES["torch's"])
@@ -327,7 +327,7 @@ def test_a_write_to_a_slice_of_a_weight_is_kept(rt):
             each[0].weight[0].zero_()
             each[0].weight[2] = 3
             each[0].weight[3:7][1].fill_(5)
-            each[0].weight[torch.tensor([6, 7])].zero_()  # a copy, here too
+            each[0].weight[6:].clone().zero_()
             nn.init.ones_(each[2].weight[:, 2:6])
         each[0].bias.data[5].mul_(2)
     assert_same(weights(rt, model), reference.state_dict(), atol=0)

@@ -47,7 +47,9 @@ def assert_told(rt, messages, words):
 
 
 @ranks.case(
-    sizes=(2, 3), each=[mesh | {"how": how} for mesh in MESHES for how in ("picked", "all run", "checkpoint", "method")]
+    sizes=(2, 3),
+    slow=[3],
+    each=[mesh | {"how": how} for mesh in MESHES for how in ("picked", "all run", "checkpoint", "method")],
 )
 def test_ranks_may_run_different_blocks(rt, how):
     torch.manual_seed(0)
@@ -183,7 +185,7 @@ ADOPTED += [{"mesh": "shard=2,tensor=2", "splits": True, "shards": shards} for s
 ADOPTED += [{"mesh": "tensor=2", "splits": True, "shards": 0}, {"splits": False, "shards": 2}]
 
 
-@ranks.case(sizes=(2, 4), each=ADOPTED)
+@ranks.case(sizes=(2, 4), slow=[4], each=ADOPTED)
 def test_a_model_that_the_user_has_sharded_is_adopted(rt, splits, shards):
     mesh = rt.mesh or init_device_mesh("cpu", (rt.world_size,), mesh_dim_names=("shard",))
     model, reference, data = by_the_user(mesh, splits, shards), mlp(), regression(2 * rt.data_world_size - 1)

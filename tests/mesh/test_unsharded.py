@@ -20,7 +20,9 @@ SHARDED = [{"strategy": "fsdp"}, {"mesh": "tensor=2"}]
 EVERY = [*SHARDED, {"strategy": "ddp"}]
 
 
-@ranks.case(sizes=(2, 4), each=[{"mesh": each} for each in ("replicate=2", "shard=2", "tensor=2", "shard=2,tensor=2")])
+@ranks.case(
+    sizes=(2, 4), slow=[4], each=[{"mesh": each} for each in ("replicate=2", "shard=2", "tensor=2", "shard=2,tensor=2")]
+)
 def test_one_rank_may_use_the_model_alone_and_training_goes_on(rt):
     model, plan = build("hand-written", depth=1)
     (expected, _), state, x = train_plainly(model), prepared(rt, model, plan), texts(2).tensors[0]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_parity, assert_same, mlp, regression
 from transformer import build, prepared, train, train_plainly, weights
 
 import core
@@ -30,12 +30,9 @@ def placement(rt, model):
     return torch_xla._XLAC._get_xla_sharding_spec(weight).partition("devices=[")[2].partition("]")[0].split(",")[:2]
 
 
-def runs(quick):
-    every = [(kind, mesh) for kind in ("hand-written", "Llama") for mesh in MESHES]
-    return [pytest.param(*each, marks=[pytest.mark.slow] * (each not in quick)) for each in every]
-
-
-@pytest.mark.parametrize(("kind", "mesh"), runs(quick=[("Llama", "shard=2,tensor=2")]))
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("kind", ["hand-written", "Llama"])
 def test_a_transformer_ends_as_in_plain_pytorch(kind, mesh):
     expected, expected_norms = train_plainly(build(kind, torch.float32)[0])
     ((norms, found, parts),) = core.launch(stint, kind, mesh=mesh)
@@ -50,6 +47,21 @@ def test_a_run_moves_between_xla_and_cpu_ranks(tmp_path):
     for (accelerator, mesh), until in zip(stations, (1, 3, None), strict=True):
         results = core.launch(stint, "hand-written", tmp_path / "run", until, accelerator=accelerator, mesh=mesh)
     assert_same(results[0][1], train_plainly(build("hand-written", torch.float32)[0])[0], atol=1e-5)
+
+
+def test_a_small_model_ends_as_in_plain_pytorch():
+    def train_small(rt):
+        assert_parity(
+            rt,
+            mlp(dtype=torch.float32),
+            regression(4, dtype=torch.float32),
+            batch=4,
+            epochs=1,
+            atol=1e-5,
+            plan={"0": "column", "2": "row"},
+        )
+
+    core.launch(train_small, mesh="shard=2,tensor=2")
 
 
 def test_a_mesh_chooses_the_strategy():
