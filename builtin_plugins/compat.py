@@ -78,18 +78,30 @@ def makes_dtensor(node: Any) -> bool:
     return bool(node.name() == "_FromTorchTensorBackward")
 
 
+class _Wait(torch.autograd.Function):
+    """In torch 2.9, autograd cannot follow the wait itself."""
+
+    @staticmethod
+    def forward(context: Any, pending: Any) -> Any:
+        return pending.wait().detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 def waited_for(tensor: Tensor) -> Tensor:
     """A plain tensor, in place of one whose collective may still run."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor, wait_tensor
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    return wait_tensor(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return _Wait.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor  # type: ignore[no-untyped-call]
 
 
 def forget_meshes() -> None:
     """DTensor's caches would hand a later runtime an equal mesh, whose process groups have ended."""
     from torch.distributed.tensor import DTensor, _redistribute
 
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
     getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
 

@@ -103,7 +103,7 @@ def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
                 raise CoreError(
                     f"The plan splits {path or 'the model itself'}, which is a {type(module).__name__}. {style!r} is "
                     "for an nn.Linear or an nn.Embedding whose weight is a plain parameter: not computed, as by a "
-                    "weight norm, and without sparse or max_norm. Leave this one out, or give a ParallelStyle."
+                    "weight norm, and without sparse, max_norm or scale_grad_by_freq. Leave this one out of the plan."
                 )
     return styles
 
@@ -128,7 +128,7 @@ def _layer(module: nn.Module) -> nn.Module:
 
 
 def _can_split(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.Embedding) and (layer.sparse or layer.max_norm is not None):
+    if isinstance(layer, nn.Embedding) and (layer.sparse or layer.scale_grad_by_freq or layer.max_norm is not None):
         return False
     return isinstance(layer, nn.Linear | nn.Embedding) and type(layer.weight) is nn.Parameter
 

@@ -67,3 +67,10 @@ def test_a_small_model_ends_as_in_plain_pytorch():
 def test_a_mesh_chooses_the_strategy():
     with pytest.raises(core.CoreError, match=r"xla_parallel.*the mesh has a tensor axis"):
         core.launch(print, strategy="xla_parallel", mesh="tensor=2")
+
+
+def test_cpu_ranks_split_layers_rightly_on_this_oldest_torch_too():
+    ((norms, found, _), _) = core.launch(stint, "hand-written", accelerator="cpu", mesh="tensor=2")
+    expected, expected_norms = train_plainly(build("hand-written", torch.float32)[0])
+    assert norms == pytest.approx(expected_norms, rel=1e-5)
+    assert_same(found, expected, atol=1e-5)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from torch.overrides import TorchFunctionMode
 
 import core
 from builtin_plugins import compat
@@ -80,13 +81,14 @@ class Splitting:
             hooks.update({key: functools.partial(_uncompiled, hook) for key, hook in hooks.items()})
 
     def _split_vocabulary(self, layer: nn.Embedding) -> None:
-        """torch's own style keeps a mask between its hooks, on which `torch.compile` fails."""
+        """torch's own style keeps a mask in its caches, which fails in a later runtime and under `torch.compile`."""
         weight = distribute_tensor(layer.weight.detach(), self._mesh, [Shard(0)], src_data_rank=None)
         layer.weight, forward = nn.Parameter(weight, layer.weight.requires_grad), layer.forward
 
         def look_up(input: Tensor) -> Tensor:
             self._region.in_layer = True
-            return self._after(layer, (), gathered(forward(self._region.replicated(input))))
+            with _OwnRows():
+                return self._after(layer, (), forward(gathered(input)))
 
         vars(layer)["forward"] = torch.compiler.disable(look_up)
 
@@ -101,6 +103,22 @@ class Splitting:
         output = compat.waited_for(output)
         self._region.in_layer = False
         return output
+
+
+class _OwnRows(TorchFunctionMode):
+    """Each rank looks up the words that it holds, and zeros for the others. The sum over the ranks has them all."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.embedding or not isinstance(weight := args[1], DTensor):
+            return function(*args, **(kwargs or {}))
+        words, rows, padding = args[0], weight.to_local(), (kwargs or {}).get("padding_idx")
+        first = len(rows) * weight.device_mesh.get_local_rank()
+        is_known = (words >= 0) & (words < len(weight))  # any other word raises, as on one device
+        is_elsewhere = is_known & ((words < first) | (words >= first + len(rows)))
+        padding = padding - first if padding is not None and 0 <= padding - first < len(rows) else None
+        found = function((words - first).masked_fill(is_elsewhere, 0), rows, padding)
+        ours = found.masked_fill(is_elsewhere.unsqueeze(-1), 0)
+        return DTensor.from_local(ours, weight.device_mesh, [Partial()], run_check=False).full_tensor()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
