@@ -106,6 +106,16 @@ def forget_meshes() -> None:
     getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
 
 
+def keeps_strided_shards(mesh: Any) -> bool:
+    """Whether arithmetic on a mesh of two axes remembers that the second one has split a dimension first."""
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    placements = [_StridedShard(0, split_factor=mesh.size(1)), Shard(0)]
+    tensor = DTensor.from_local(torch.zeros(2, device=mesh.device_type), mesh, placements, run_check=False)
+    return hasattr(tensor.add(tensor, alpha=2).placements[0], "split_factor")  # type: ignore[attr-defined]
+
+
 def let_go_of_groups(mesh: Any) -> None:
     """torch's caches hold on to a mesh, which would keep its ended process groups and their threads."""
     getattr(mesh, "_pg_registry", {}).clear()

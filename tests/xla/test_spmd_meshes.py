@@ -43,7 +43,7 @@ def test_a_transformer_ends_as_in_plain_pytorch(kind, mesh):
 
 @pytest.mark.slow
 def test_a_run_moves_between_xla_and_cpu_ranks(tmp_path):
-    stations = [("xla", "shard=2,tensor=2"), ("cpu", "shard=2,tensor=2"), ("xla", "replicate=2,shard=2")]
+    stations = [("xla", "shard=2,tensor=2"), ("cpu", "replicate=2,tensor=2"), ("xla", "replicate=2,shard=2")]
     for (accelerator, mesh), until in zip(stations, (1, 3, None), strict=True):
         results = core.launch(stint, "hand-written", tmp_path / "run", until, accelerator=accelerator, mesh=mesh)
     assert_same(results[0][1], train_plainly(build("hand-written", torch.float32)[0])[0], atol=1e-5)
@@ -74,3 +74,9 @@ def test_cpu_ranks_split_layers_rightly_on_this_oldest_torch_too():
     expected, expected_norms = train_plainly(build("hand-written", torch.float32)[0])
     assert norms == pytest.approx(expected_norms, rel=1e-5)
     assert_same(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_this_torch_cannot_both_shard_and_split_on_cpu_ranks():
+    with pytest.raises(core.RankError, match="Install a newer torch"):
+        core.launch(print, accelerator="cpu", mesh="shard=2,tensor=2")

@@ -221,6 +221,12 @@ def _data_mesh(strategy: core.Strategy) -> DeviceMesh | None:
     if mesh is None or sizes is None:
         assert dist.group.WORLD is not None
         return DeviceMesh.from_group(dist.group.WORLD, strategy.device.type)
+    if min(sizes["shard"], sizes["tensor"]) > 1 and not compat.keeps_strided_shards(mesh["shard", "tensor"]):
+        raise core.CoreError(
+            f"torch {torch.__version__} forgets where the parts of a tensor lie that is both sharded and split, so an "
+            "optimizer's state would be saved wrongly. Install a newer torch, such as 2.13, or use replicate in place "
+            "of shard."
+        )
     if sizes["replicate"] > 1:
         return mesh["replicate", "shard"]
     return mesh["shard"] if sizes["shard"] > 1 or sizes["tensor"] == 1 else None
