@@ -86,9 +86,8 @@ class Gradients:
         assigned = [each for each in changed if id(each) not in one.stamps]
         edited = gradients_of(each for each in changed if id(each) in one.stamps)
         # Only the numbers tell `grad.zero_()` from other edits. They are read where the difference matters.
-        matters = (
-            may_wait or one.count or one.scale * one.dropped_scale != 1 or (self.counts and self.sets.has_several())
-        )
+        is_scaled = one.scale * one.dropped_scale != 1 or one.overflow is not None
+        matters = may_wait or one.count or is_scaled or (self.counts and self.sets.has_several())
         is_edited = bool(edited) and (not matters or bool(self._shards.largest(edited)))
         if matters and any(map(self._shards.is_sharded, edited)):  # this rank's boxes may be empty, or zero by chance
             [is_edited] = self._comm.on_any_rank([is_edited])

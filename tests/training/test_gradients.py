@@ -389,3 +389,13 @@ def test_a_layer_that_is_added_after_a_zeroing_by_hand_does_not_count_the_droppe
     rt.backward(plain_loss(model, *ours), count=2)
     plain_loss(reference, *all_).backward()
     assert_same(model[2].weight.grad, reference[2].weight.grad)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_overflow_that_was_clipped_and_then_zeroed_skips_no_step(by_hand):
+    with core.Runtime(accelerator="cpu", precision="16-mixed") as rt:
+        model, optimizer = rt.prepare(model := mlp(), adamw(model.parameters()))
+        rt.backward(model(torch.ones(4).double()) * torch.inf)
+        assert not rt.clip_grad_norm(model, 1).isfinite()
+        [each.grad.zero_() for each in model.parameters()] if by_hand else optimizer.zero_grad(set_to_none=False)
+        assert not rt.optimizer_step(optimizer).skipped
