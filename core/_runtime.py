@@ -7,7 +7,8 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from core._checkpoint.loading import load
 from core._checkpoint.parts import Parts
-from core._checkpoint.saving import save
+from core._checkpoint.saving import Saver
 from core._contracts.accelerator import Accelerator
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError
@@ -148,6 +149,7 @@ class Runtime:
         self._parts = Parts(
             groups, models, preparation, gradients, self._training, self._loaders, randomness, self._marker
         )
+        self._saver = Saver(self._parts)
         self._closed, self._process = False, os.getpid()
         atexit.register(self._close_at_exit)
 
@@ -328,37 +330,70 @@ class Runtime:
         if self.is_global_zero:
             self.barrier()
 
-    def save(self, path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
-        """Write a checkpoint into the folder `path`, which then holds either all of it or all of the older one.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        wait: bool = True,
+        keep: int = 1,
+        skip_frozen: bool = False,
+    ) -> Future[None] | None:
+        """Write a checkpoint to `path`, which then holds either all of it or all of the older one.
 
-        Every rank has to call it, and all have to see the same folder. Each rank's random state is included.
+        Every rank has to call it, and all have to see the same path. Each rank's random state is included.
 
         Args:
-            path: The checkpoint's folder.
+            path: The checkpoint's folder, or any fsspec URL such as `s3://bucket/run`.
             state: Names for models, optimizers, prepared loaders, other objects with `state_dict`, and plain values.
+            wait: With `False` it returns once the state is copied to the host, and writes in the background.
+            keep: How many versions the path keeps, this one included.
+            skip_frozen: Leave out the weights that need no gradients. `load` then does not ask for them.
+
+        Returns:
+            With `wait=False`, a future whose `result()` waits. The next `save`, `load` and `close` wait too, and raise
+                a failure that the script has not had from it.
 
         Raises:
             CoreError: On every rank, if any of them failed.
         """
         self._check_sharded("save")
         self._begin("save")
-        save(self._parts, path, state)
+        return self._saver.save(path, state, wait, keep, skip_frozen)
 
-    def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        state: MutableMapping[str, Any],
+        *,
+        back: int = 0,
+        missing_ok: bool = False,
+        strict: bool = True,
+        rename: Callable[[str], str | None] | None = None,
+    ) -> bool:
         """Restore the objects of `state` in place, and put the checkpoint's plain values into it.
 
-        Every rank has to call it. The checkpoint may come from any strategy, accelerator and number of ranks.
+        Every rank has to call it. The checkpoint may come from any strategy, mesh, accelerator and number of ranks.
 
         Args:
-            path: A folder that `save` wrote, or a `.pt` or `.safetensors` file of one model's weights.
+            path: A folder or a URL that `save` wrote. Or one model's weights: a `.pt` or `.safetensors` file, or a
+                folder with `model.safetensors` or its index.
             state: As for `save`. Objects that it leaves out are not loaded.
+            back: 0 is the newest version, and 1 the one before it.
+            missing_ok: Return `False` if there is no checkpoint yet. A store that cannot be reached is still an error.
+            strict: With `False`, a model may lack keys or have others. One warning lists them.
+            rename: From a stored key of a model to that model's key here, or to `None` to leave it out.
+
+        Returns:
+            Whether there was a checkpoint.
 
         Raises:
             CoreError: On every rank, before anything has changed, if the checkpoint is damaged or does not fit.
         """
         self._check_sharded("load")
         self._begin("load")
-        load(self._parts, path, state)
+        self._saver.wait()
+        return load(self._parts, path, state, back=back, missing_ok=missing_ok, strict=strict, rename=rename)
 
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. It is a collective, and turns true on all ranks at one call.
@@ -374,7 +409,7 @@ class Runtime:
             builtins.print(*values, **kwargs)
 
     def close(self) -> None:
-        """Move unsharded models to the CPU, and free the device and what this runtime started. It is no collective."""
+        """Finish a save, move unsharded models to the CPU, and free what this runtime started. It is no collective."""
         self._close(clean=True)
 
     def _close(self, clean: bool) -> None:
@@ -382,13 +417,13 @@ class Runtime:
             return
         self._closed = True
         atexit.unregister(self._close_at_exit)
-        try:
-            self._stopping.close()
-            self._preparation.close(move_back=clean)
-            self._calls.close()
-            self._training.close(clean)
-        finally:
-            self.strategy.teardown()
+        with ExitStack() as steps:  # the last runs first, and each runs whatever the others raise
+            steps.callback(self.strategy.teardown)
+            steps.callback(self._training.close, clean)
+            steps.callback(self._calls.close)
+            steps.callback(self._preparation.close, move_back=clean)
+            steps.callback(self._stopping.close)
+            self._saver.close(clean)
 
     def _fail(self, error: BaseException | None) -> CoreError | None:
         """Close after an exception. Returns its first cause, if that lies with another rank."""
@@ -398,7 +433,9 @@ class Runtime:
             self._close(clean=False)
 
     def _close_at_exit(self) -> None:
-        if cause := self._fail(uncaught_error()):
+        if not (error := uncaught_error()) and self._process == os.getpid():
+            self._saver.close_at_exit()
+        if cause := self._fail(error):
             builtins.print(cause, file=sys.stderr)
 
     def _begin(self, call: str, /, *details: Any, **options: Any) -> None:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("support", "installs")
+pytest.register_assert_rewrite("support", "installs", "jobs")
 
 
 def pytest_addoption(parser):

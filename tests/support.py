@@ -243,8 +243,7 @@ def stint(rt, path, steps):
     model, devices = mlp(dtype=torch.float32), rt.world_size * rt.strategy.devices_per_rank
     data = DataLoader(regression(64, dtype=torch.float32), 8 // devices)
     state = dict(zip(("model", "optimizer", "loader"), rt.prepare(model, adamw(model.parameters()), data), strict=True))
-    if path.exists():
-        rt.load(path, state)
+    rt.load(path, state, missing_ok=True)
     for x, y in itertools.islice(state["loader"], steps):
         rt.backward(plain_loss(state["model"], x, y), count=len(x))
         rt.clip_grad_norm(state["model"], 0.5)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +10,7 @@ from torch.utils.data import DataLoader
 
 from core._contracts.errors import CoreError
 from core._data.loader import Loader
-
-
-def check_path(path: Any) -> None:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise CoreError(f"{reprlib.repr(path)} is no path. Give the checkpoint's path first, and then the state.")
+from core._utils.seeds import GENERATOR_TYPES
 
 
 def kind_of(name: str, item: Any) -> str:
@@ -24,7 +18,7 @@ def kind_of(name: str, item: Any) -> str:
         return "model"
     if isinstance(item, Loader):
         return "loader"
-    if isinstance(item, torch.Generator):
+    if isinstance(item, GENERATOR_TYPES):
         return "generator"
     if isinstance(item, torch.optim.Optimizer):
         return "optimizer"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from attrs import frozen
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from core._checkpoint.parts import Parts
@@ -17,6 +19,7 @@ from core._checkpoint.weights import materialise
 from core._contracts.errors import CoreError
 from core._distributed.shards import Shards
 from core._model.placement import KERNEL_OPTIONS, parameters_of
+from core._model.view import unwrap
 from core._training.unused import restore
 from core._utils.trees import map_tree
 
@@ -55,6 +58,39 @@ class Optimizers:
         self._parts.preparation.catch_up(optimizer)
         return [[[list(each.shape), each.dtype] for each in group["params"]] for group in optimizer.param_groups]
 
+    def names(self, optimizer: Optimizer, state: Mapping[str, Any]) -> list[str | None]:
+        """Of its parameters, by the models of the state, or else by the prepared ones."""
+        models = [(name, each) for name, each in state.items() if isinstance(each, nn.Module)]
+        found: dict[int, str] = {}
+        for name, model in (*sorted(models, key=lambda each: each[0]), *(("", each) for each in self._parts.models)):
+            for key, parameter in unwrap(model).named_parameters(name):
+                found.setdefault(id(parameter), key)
+        return [found.get(id(each)) for each in parameters_of(optimizer)]
+
+    def check_order(self, name: str, ours: list[str | None], theirs: list[str | None] | None) -> None:
+        """torch matches the states by position, so two parameters of one shape could swap theirs."""
+        if theirs and ours != theirs and Counter(ours) == Counter(theirs):
+            at = next(at for at, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
+            raise CoreError(
+                f"{name} lists its parameters in another order: number {at} is {ours[at]} here, and {theirs[at]} "
+                "there. Give it the same parameters, in the same groups and order, as when it was saved."
+            )
+
+    def placed(self, tree: Any, parameters: list[Tensor], owner: Tensor | None = None) -> Any:
+        """The state of an optimizer that wraps another. What is under a parameter's number is sharded as that is."""
+        if type(tree) in (dict, OrderedDict, defaultdict):
+            owners = {key: parameters[key] for key in tree if type(key) is int and 0 <= key < len(parameters)}
+            result = copy.copy(tree)
+            result.update({key: self.placed(each, parameters, owners.get(key, owner)) for key, each in tree.items()})
+            return result
+        if type(tree) in (list, tuple):
+            return type(tree)(self.placed(each, parameters, owner) for each in tree)
+        if not isinstance(tree, Stored):
+            return tree
+        if owner is not None and owner.dim() and tree.shape == tuple(owner.shape):
+            return _beside(owner, tree, None, self._shards).make()
+        return tree.whole().to(self._parts.comm.device if tree.on_device else "cpu")
+
     def plan(self, name: str, optimizer: Optimizer, stored: Any, described: list[list[Any]]) -> Callable[[], None]:
         """Check that the state fits, and return the function that loads it."""
         _check_shapes(name, self.describe(optimizer), described)
@@ -70,7 +106,8 @@ class Optimizers:
                         key: self._place(parameter, dtype, group, key, value)
                         for key, value in stored["state"][index].items()
                     }
-        rest = materialise({**stored, "state": {at: each for at, each in stored["state"].items() if at not in state}})
+        others = {at: each for at, each in stored["state"].items() if at not in state}
+        rest = self.placed({**stored, "state": others}, parameters_of(optimizer))
         for live, group in zip(optimizer.param_groups, rest["param_groups"], strict=True):
             group |= {key: group[key].to(live[key].device) for key in live if _both_tensors(live[key], group.get(key))}
 
@@ -177,3 +214,8 @@ def _check_shapes(name: str, ours: list[list[Any]], theirs: list[list[Any]]) -> 
                     f"It is for another optimizer: parameter {at} of {name}'s group {group} is {tuple(one)} here, and "
                     f"{tuple(other)} there. {cure}"
                 )
+
+
+def is_divided(optimizer: Any) -> bool:
+    """Each rank has the state of some parameters, as with torch's `ZeroRedundancyOptimizer`."""
+    return isinstance(optimizer, Optimizer) and hasattr(optimizer, "consolidate_state_dict")

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import torch
@@ -13,10 +14,12 @@ from attrs import field, frozen
 from torch import Tensor
 
 from core._contracts.errors import CoreError
-from core._distributed.shards import Box, Shards, window
+from core._distributed.shards import Shards, window
 
 # Where a box starts in each dimension, and its shape.
 Extent = tuple[Sequence[int], Sequence[int]]
+# A stored box, which a thread may still be fetching and checking, and where it starts.
+Piece = tuple[Tensor | Future[Tensor], tuple[int, ...]]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -55,13 +58,13 @@ def is_whole(record: Mapping[str, Any]) -> bool:
 
 
 class Source(Protocol):
-    def boxes(self, stored: Stored, wanted: Sequence[Extent]) -> Iterable[Box]:
+    def boxes(self, stored: Stored, wanted: Sequence[Extent]) -> Iterable[Piece]:
         """The stored boxes that overlap any of the `wanted`, checked."""
 
 
 @frozen
 class Stored:
-    """A tensor in a checkpoint or in a file of weights. Reading maps the file, and copies nothing yet."""
+    """A tensor in a checkpoint or in a file of weights. Reading maps a local file, and copies nothing yet."""
 
     key: str
     shape: tuple[int, ...]
@@ -85,7 +88,7 @@ class Stored:
 
 @frozen
 class Pieces:
-    boxes: list[Box]
+    boxes: list[Piece]
     shards: Shards | None
 
     @torch.no_grad()
@@ -93,7 +96,8 @@ class Pieces:
         for local, start in self.shards.boxes(tensor) if self.shards else [(tensor, (0,) * tensor.dim())]:
             # A lazy device would compile a graph for each piece, and may go on using the memory that it is given.
             staged = local if local.is_cpu else torch.empty(local.shape, dtype=local.dtype, device="cpu")
-            for piece, first in self.boxes if local.numel() else ():
+            for coming, first in self.boxes if local.numel() else ():
+                piece = coming.result() if isinstance(coming, Future) else coming
                 if both := overlap((start, local.shape), (first, piece.shape)):
                     _within(staged, start, both).copy_(_within(piece, first, both))
             if staged is not local:
@@ -103,3 +107,15 @@ class Pieces:
 
 def _within(box: Tensor, start: Sequence[int], part: Extent) -> Tensor:
     return window(box, [at - first for at, first in zip(part[0], start, strict=True)], part[1])
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Without a copy, if it is contiguous and on the CPU."""
+    flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def from_bytes(data: Any, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    flat = torch.from_numpy(data)
+    is_aligned = flat.data_ptr() % dtype.itemsize == 0
+    return (flat if is_aligned else flat.clone()).view(dtype).reshape(tuple(shape))

@@ -19,6 +19,7 @@ from torch import Tensor
 from core._checkpoint.tensors import dtype_name, dtype_named
 from core._checkpoint.weights import materialise
 from core._contracts.errors import CoreError
+from core._utils.seeds import GENERATOR_TYPES
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": collections.OrderedDict, "counter": collections.Counter}
@@ -66,7 +67,7 @@ def encode(value: Any, where: str, store: Callable[[str, Tensor], str]) -> Any:
     if kind is torch.device or isinstance(value, pathlib.PurePath):
         return {"device" if kind is torch.device else "path": str(value)}
     cure = "Convert it to dicts, lists, numbers, strings and tensors, or give it state_dict and load_state_dict"
-    if hasattr(value, "state_dict") or kind is torch.Generator:
+    if hasattr(value, "state_dict") or isinstance(value, GENERATOR_TYPES):
         cure = "Give it a name of its own, at the top of the state"
     raise CoreError(f"{where} is a {kind.__name__}, which cannot be stored without running code on loading. {cure}.")
 

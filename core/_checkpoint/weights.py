@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from attrs import frozen
 from torch import Tensor, nn
 
+from core._checkpoint.hub import read_files
+from core._checkpoint.stores import Folder, Store
 from core._checkpoint.tensors import Stored
+from core._checkpoint.transfers import Fetcher
 from core._contracts.errors import CoreError, describe
 from core._distributed.shards import Shards
 from core._model.view import unwrap
@@ -30,15 +34,17 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return {_plain(key): value for key, value in unwrap(model).state_dict(keep_vars=True).items()}
 
 
-def read_weights(path: Path) -> dict[str, Any]:
+def read_weights(store: Store, fetcher: Fetcher) -> dict[str, Any]:
     """A `.safetensors` file, or one of `torch.save`, whose loader is told to run no code."""
+    path = store.shown("")
+    with store.explaining():
+        size = store.size()
+        is_safetensors = path.endswith(".safetensors") or (size > 8 and store.read_range("", 8, 1).tobytes() == b"{")
+        file = store.path if isinstance(store, Folder) else None if is_safetensors else io.BytesIO(store.read(""))
+    if is_safetensors or file is None:
+        return read_files(store, {"": size}, fetcher)
     try:
-        with path.open("rb") as file:
-            is_safetensors = path.suffix == ".safetensors" or file.read(9)[8:] == b"{"
-        if is_safetensors:
-            weights = load_file(path)
-        else:
-            weights = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        weights = torch.load(file, "cpu", weights_only=True, mmap=isinstance(file, Path) and zipfile.is_zipfile(file))
     except Exception as error:
         cause = "it holds more than weights" if isinstance(error, pickle.UnpicklingError) else describe(error)
         raise CoreError(
@@ -53,7 +59,7 @@ def read_weights(path: Path) -> dict[str, Any]:
         if isinstance(each, Mapping) and not key.endswith("_extra_state"):
             raise CoreError(f"{path} holds more than weights: {list(weights)[:5]}. Save the part with the model alone.")
     return {
-        _plain(key): Stored(key, tuple(each.shape), each.dtype, source=each) if _is_dense(each) else each
+        key: Stored(key, tuple(each.shape), each.dtype, source=each) if _is_dense(each) else each
         for key, each in weights.items()
     }
 
@@ -66,19 +72,46 @@ def materialise(tree: Any) -> Any:
     return map_tree(lambda leaf: leaf.whole() if isinstance(leaf, Stored) else leaf, tree)
 
 
-def plan_weights(name: str, model: nn.Module, stored: Mapping[str, Any], shards: Shards) -> Callable[[], None]:
-    """Check that the weights fit, and return the function that loads them."""
-    model = unwrap(model)
+@frozen
+class Matching:
+    """How stored keys meet a model's. What `strict=False` lets pass goes into `notices`."""
+
+    strict: bool
+    rename: Callable[[str], str | None] | None
+    notices: list[str]
+
+    def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        found: dict[str, str] = {}
+        for key in stored:
+            if (new := self.rename(_plain(key)) if self.rename else _plain(key)) is None:
+                continue
+            if not isinstance(new, str) or new in found:
+                fault = f"{new!r} for both {found[new]} and" if isinstance(new, str) else f"{new!r} for"
+                raise CoreError(f"rename returned {fault} {key}. It has to return a key of its own for each, or None.")
+            found[new] = key
+        return {new: stored[key] for new, key in found.items()}
+
+
+def plan_weights(
+    name: str,
+    model: nn.Module,
+    stored: Mapping[str, Any],
+    shards: Shards,
+    matching: Matching,
+    skipped: Collection[str] = (),
+) -> Callable[[], None]:
+    """Check that the weights fit, and return the function that loads them. The save has left out those `skipped`."""
+    model, stored = unwrap(model), matching.renamed(stored)
     live = model.state_dict(keep_vars=True)
     if all(key.startswith("module.") for key in stored) and not any(key.startswith("module.") for key in live):
         stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
-    sources = _match(name, live, stored)
+    sources = _match(name, live, stored, matching, matching.renamed(dict.fromkeys(skipped)))
     copies, others = {}, {}
-    for key, target in live.items():
-        source = sources[key]
+    for key, source in sources.items():
+        target = live[key]
         if isinstance(target, Tensor) and target.is_meta:
             raise CoreError(f"{name}'s {key} is on the meta device. Prepare the model before you load it.")
-        if not isinstance(source, Stored) or not _is_weight(key, target):
+        if not isinstance(source, Stored) or not _is_weight(key, target) or _grows(model, key, target, source):
             others[key] = materialise(source)
         elif source.shape != tuple(target.shape) or _kind(source.dtype) != _kind(target.dtype):
             raise CoreError(
@@ -103,11 +136,20 @@ def _is_weight(key: str, value: Any) -> bool:
     return _is_dense(value) and not nn.parameter.is_lazy(value) and not key.endswith("_extra_state")
 
 
+def _grows(model: nn.Module, key: str, target: Tensor, source: Stored) -> bool:
+    """A buffer that is a placeholder until the first forward, whose module resizes it when it loads."""
+    if source.shape == tuple(target.shape) or target.numel() > 1 or isinstance(target, nn.Parameter):
+        return False
+    return compat.loads_in_its_own_way(model.get_submodule(key.rpartition(".")[0]))
+
+
 def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
     return dtype.is_floating_point, dtype.is_complex
 
 
-def _match(name: str, live: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+def _match(
+    name: str, live: Mapping[str, Any], stored: Mapping[str, Any], matching: Matching, skipped: Collection[str]
+) -> dict[str, Any]:
     """What is stored for each key. Of tied weights one is enough, and all have to be equal."""
     tied: dict[int, str] = {}
     for key, value in live.items():
@@ -117,16 +159,18 @@ def _match(name: str, live: Mapping[str, Any], stored: Mapping[str, Any]) -> dic
             if isinstance(one, Stored) and one != other and not torch.equal(one.whole(), materialise(other)):
                 raise CoreError(f"It is for another model: {name} ties {key} to {first}, and there they differ.")
     keys = {key: _plain(key) if _plain(key) in stored else tied.get(id(value)) for key, value in live.items()}
-    missing, known = [key for key, found in keys.items() if found is None], set(keys.values())
-    unknown = [key for key in stored if key not in known]
-    if missing or unknown:
-        lists = {f"it lacks {name}'s": missing, f"{name} has no": unknown}
-        facts = [f"{words} {_some(found)}" for words, found in lists.items() if found]
-        raise CoreError(
-            f"It is for another model: {', and '.join(facts)}. Build the model as it was when it was saved."
-        )
-    return {key: stored[str(found)] for key, found in keys.items()}
+    missing = [key for key, found in keys.items() if found is None and _plain(key) not in skipped]
+    known = set(keys.values()) - {None}
+    lists = {f"it lacks {name}'s": missing, f"{name} has no": [key for key in stored if key not in known]}
+    if facts := ", and ".join(
+        f"{words} {_some(found, 3 if matching.strict else 12)}" for words, found in lists.items() if found
+    ):
+        if matching.strict or not known:
+            cure = "or give load strict=False or rename=" if matching.strict else "or give load a rename="
+            raise CoreError(f"It is for another model: {facts}. Build the model as it was when it was saved, {cure}.")
+        matching.notices.append(f"The weights were loaded in part: {facts}.")
+    return {key: stored[found] for key, found in keys.items() if found is not None}
 
 
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+def _some(keys: list[str], most: int) -> str:
+    return ", ".join(keys[:most]) + (f" and {len(keys) - most} more" if len(keys) > most else "")

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
-from core._checkpoint.tensors import dtype_name
+from core._checkpoint.stores import Store
+from core._checkpoint.tensors import bytes_of, dtype_name
+from core._checkpoint.transfers import in_threads
 from core._distributed.shards import Shards
 from core._utils.seeds import derive
 
 FILE_BYTES = 256 * 2**20
-PART_BYTES = 16 * 2**20  # the unit that is checked and read, and the most that a save copies to the host at once
+PART_BYTES = 16 * 2**20  # the unit that is checked and read, and the most that a thread copies to the host at once
 
 
 @frozen(eq=False)
@@ -42,6 +41,7 @@ class Writer:
         self._shards, self._rank, self._is_lazy = shards, rank, is_lazy
         self._keys: dict[tuple[int, str], tuple[str, Tensor]] = {}
         self._held: list[_Held] = []
+        self._contents: dict[str, list[tuple[dict[str, Any], Tensor]]] = {}  # each file's parts, with their records
         self._taken: set[str] = set()
         self.tensors: dict[str, dict[str, Any]] = {}
         self.files: dict[str, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ class Writer:
             return self._keys[id(tensor), prefix][0]
         key = (prefix + key).encode(errors="backslashreplace").decode()
         while key in self._taken:
-            key += "'"
+            key += f"#{len(self._taken)}"
         self._taken.add(key)
         self._keys[id(tensor), prefix] = key, tensor
         if holds or self._shards.is_sharded(tensor):
@@ -96,26 +96,45 @@ class Writer:
                 part = numbers[at : min(at + step, rows.stop)] if numbers.dim() else numbers
                 yield box.key, part, tuple(first + at * (dim == 0) for dim, first in enumerate(box.start))
 
-    def write(self, folder: Path, holdings: Sequence[bytes]) -> None:
-        file: BinaryIO | None = None
-        with ExitStack() as closing:
-            for key, part, start in self._parts(holdings):
-                if file is None or file.tell() + part.nbytes > FILE_BYTES:
-                    closing.close()
-                    name = f"rank-{self._rank}-{len(self.files)}.bin"
-                    file = closing.enter_context((folder / name).open("xb"))
-                    closing.callback(self._finish, name, file)
-                data = _bytes_of(part)
-                place = {"file": name, "offset": file.tell(), "start": list(start), "shape": list(part.shape)}
-                self.tensors[key]["parts"].append(place | {"crc32": zlib.crc32(data)})
-                file.write(data)
+    def plan(self, holdings: Sequence[bytes], file_bytes: int) -> None:
+        """Lay this rank's share out in files."""
+        name = ""
+        for key, part, start in self._parts(holdings):
+            if not name or self.files[name]["bytes"] + part.nbytes > min(file_bytes, FILE_BYTES):
+                name = f"rank-{self._rank}-{len(self.files)}.bin"
+                self.files[name], self._contents[name] = {"bytes": 0}, []
+            record = {"file": name, "offset": self.files[name]["bytes"], "start": list(start), "shape": [*part.shape]}
+            self.tensors[key]["parts"].append(record)
+            self._contents[name].append((record, part))
+            self.files[name]["bytes"] += part.nbytes
+        self._held.clear()
+        self._keys.clear()
 
-    def _finish(self, name: str, file: BinaryIO) -> None:
-        file.flush()
-        os.fsync(file.fileno())
-        self.files[name] = {"bytes": file.tell()}
+    @property
+    def size(self) -> int:
+        """Of a buffer for `copy_into`."""
+        return sum(_aligned(each["bytes"]) for each in self.files.values())
+
+    @torch.no_grad()
+    def copy_into(self, buffer: Tensor) -> None:
+        """From now on the tensors may change. A device may still be copying when this returns."""
+        for name, parts in self._contents.items():
+            for at, (record, part) in enumerate(parts):
+                copy = buffer[record["offset"] :][: part.nbytes].view(part.dtype).view(part.shape)
+                parts[at] = record, copy.copy_(part, non_blocking=True)
+            buffer = buffer[_aligned(self.files[name]["bytes"]) :]
+
+    def write(self, store: Store, folder: str, advance: Callable[[int], object]) -> None:
+        """Each file is hashed and written by a thread, straight from the tensors' memory."""
+
+        def chunks(name: str) -> Iterator[memoryview]:
+            for record, part in self._contents.pop(name):
+                record["crc32"] = zlib.crc32(data := bytes_of(part))
+                yield data
+                advance(len(data))
+
+        in_threads(lambda name: store.write(f"{folder}/{name}", chunks(name)), self.files, store.threads)
 
 
-def _bytes_of(part: Tensor) -> memoryview:
-    flat = part.cpu().resolve_conj().resolve_neg().contiguous().as_strided((part.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+def _aligned(size: int) -> int:
+    return -(-size // 64) * 64

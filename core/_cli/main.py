@@ -77,11 +77,18 @@ def build_parser() -> argparse.ArgumentParser:
         "--kind", choices=kinds, default=kinds[0], type=str.lower, help="what it offers (accelerator)"
     )
 
-    export = add("export", "write a checkpoint's weights as a file for plain PyTorch")
-    export.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder that rt.save wrote")
-    export.add_argument("file", metavar="FILE", help="the .pt or .safetensors file to write")
+    export = add("export", "write a checkpoint's weights for plain PyTorch, or in the hub's layout")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder or URL that rt.save wrote")
+    export.add_argument("file", metavar="FILE", help="the .pt or .safetensors file to write, or a folder")
     export.add_argument("--name", help="which model, if it holds several")
     export.add_argument("--force", action="store_true", help="replace FILE if it exists")
+    export.add_argument("--back", type=int, default=0, metavar="N", help="0 is the newest version, 1 the one before")
+    export.add_argument("--shard-size", default="5GB", metavar="SIZE", help="the most in one file of a folder (5GB)")
+
+    inspect = add("inspect", "list a checkpoint's versions, with their entries and sizes")
+    inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="the folder or URL that rt.save wrote")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--verify", action="store_true", help="read everything, and compare it with its checksums")
     return parser
 
 

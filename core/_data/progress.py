@@ -6,12 +6,10 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy
-import torch
 from attrs import define
 from torch.utils.data import DataLoader, IterableDataset
 
-_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+from core._utils.seeds import GENERATOR_TYPES, set_state_of, state_of
 
 
 @define(eq=False)
@@ -55,7 +53,7 @@ class Progress:
         self.reading = Reading(self.epoch, state["position"], state["generators"])
         for name, generator in _generators(loader):
             if name in state["generators"]:
-                _set_state(generator, state["generators"][name])
+                set_state_of(generator, state["generators"][name])
         self.note(loader)
 
     def _listen(self, loader: DataLoader[Any]) -> None:
@@ -83,22 +81,9 @@ def _generators(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
     for role, part in _parts(loader).items():
         if (role != "dataset" or isinstance(part, IterableDataset)) and not type(part).__module__.startswith("torch."):
             for name, value in getattr(part, "__dict__", {}).items():
-                if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
                     yield f"{role}.{name}", value
 
 
 def generator_states(loader: DataLoader[Any]) -> dict[str, Any]:
-    return {name: _get_state(generator) for name, generator in _generators(loader)}
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+    return {name: state_of(generator) for name, generator in _generators(loader)}

@@ -6,18 +6,22 @@ other their batch sizes at every step, until all have run dry.
 
 Unless the user says which kind it is, the ranks compare their first samples. A difference settles it. Equal samples do
 not, so the ranks go on comparing a batch now and then, and stop if the stream turns out to differ after all.
+
+A dataset with `state_dict` gives its state with each global batch, in the worker that read it, and resumes from that.
+Any other is read again up to its position.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from attrs import define
+from attrs import Factory, define
 from torch.utils import data
 
 from core._contracts.errors import CoreError, log, warn
@@ -27,11 +31,12 @@ from core._data.workers import variant
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import shared_by_threads
 from core._utils.checksums import digest
-from core._utils.seeds import derive, drawn_apart
+from core._utils.seeds import derive, drawn_apart, seed_host
 
 UNKNOWN, SAME, OWN = range(3)
 # The ranks compare this many samples or batches, whichever comes first, before they take a stream to be the same.
 _FIRST_SAMPLES, _FIRST_BATCHES = 256, 32
+_OF_STATES = ("states", "next", "used")  # the keys of a position that only a dataset with a state has
 CURE = "Say which it is: prepare(loader, shard='already') if it is split by rank, or shard='same' if it is not."
 
 
@@ -47,13 +52,43 @@ class _Collate:
     skip: list[int]  # samples of each worker that were used before a resume
     seed: int
     checks: bool  # nobody has said that the stream is the same on all ranks
+    stateful: Any  # the dataset, if it gives its state
+    states: list[Any]  # each worker's, to go on from
+    users_start: Callable[[int], None] | None
+    last: dict[str, Any] = Factory(dict)  # this worker's
     read: int = 0
     calls: int = 0
 
+    def start(self, worker: int) -> None:
+        """Before the first sample, in the process that will read it."""
+        info = data.get_worker_info()
+        if info and self.users_start:
+            self.users_start(worker)
+        if self.stateful is not None:
+            self.stateful = info.dataset if info else self.stateful
+            self.last = self.states[worker] or {}
+            if "state" in self.last:
+                self.stateful.load_state_dict(copy.deepcopy(self.last["state"]))
+                self.read = self.last["read"]
+                seed_host(self.last["seed"])
+
+    def _state(self, samples: int) -> dict[str, Any]:
+        """It does not hold the global generators, so those start anew from a seed that goes with it.
+
+        A stream that has run out may have gone back to its start. So a resume reads its last samples again, unused.
+        """
+        if samples < (self.batch_size or 1) * self.share.ranks:
+            return self.last | {"has_ended": True}
+        seed_host(seed := int(torch.randint(2**62, (), device="cpu")))
+        self.last = {"state": copy.deepcopy(self.stateful.state_dict()), "read": self.read, "seed": seed}
+        return self.last
+
     def __call__(self, samples: list[Any]) -> dict[str, Any]:
         worker = info.id if (info := data.get_worker_info()) else 0
+        samples = [] if self.last.get("has_ended") else samples
         self.read += len(samples)
         result: dict[str, Any] = {"worker": worker, "read": self.read}
+        result["state"] = None if self.stateful is None else self._state(len(samples))
         kind = int(self.kind)
         self.calls += 1
         result |= {"size": len(samples), "is_compared": self.checks and self.calls & (self.calls - 1) == 0}
@@ -131,8 +166,15 @@ class StreamReader:
         if loader.num_workers:
             self._kind.share_memory_()
         (batch_size, drop_last), own_seed = self._batching(), derive(seed, self._comm.rank)
+        start = start or {"states": [None] * len(read)}
+        has_state = all(callable(getattr(loader.dataset, name, None)) for name in ("state_dict", "load_state_dict"))
+        start = start if has_state else {key: each for key, each in start.items() if key not in _OF_STATES}
+        if "steps" in start and self._kind == UNKNOWN:
+            self._kind.fill_(OWN)
+        stateful = loader.dataset if "states" in start else None
         collate = _Collate(
-            loader.collate_fn, self._share, batch_size, drop_last, self._kind, read, own_seed, self._checks
+            *(loader.collate_fn, self._share, batch_size, drop_last, self._kind, read, own_seed, self._checks),
+            *(stateful, start.get("states", []), loader.worker_init_fn),
         )
         # The user's word that the ranks read different samples lets their random draws differ too.
         seed = own_seed if self._kind == OWN and not self._checks else seed
@@ -142,15 +184,17 @@ class StreamReader:
             loader,
             batch_sampler=data.BatchSampler(loader.sampler, (batch_size or 1) * self._share.ranks, False),
             collate_fn=collate,
+            worker_init_fn=collate.start,
             drop_last=False,
             generator=torch.Generator().manual_seed(seed),
             persistent_workers=False,
         )
         inner.pin_memory |= self._comm.strategy.accelerator.pin_memory
-        return self._read(inner, seed, list(read), start["steps"] if start and "steps" in start else 0)
+        chunks = iter(inner) if inner.num_workers else drawn_apart(_started(inner, collate), seed)
+        return self._read(_from_worker(chunks, start.get("next", 0)), seed, list(read), start)
 
-    def _read(self, inner: data.DataLoader[Any], seed: int, read: list[int], steps: int) -> Iterator[Batch]:
-        chunks: Iterator[Any] = iter(inner) if inner.num_workers else drawn_apart(inner, seed)
+    def _read(self, chunks: Iterator[Any], seed: int, read: list[int], start: Mapping[str, Any]) -> Iterator[Batch]:
+        states = list(start["states"]) if "states" in start else None
         if self._kind == UNKNOWN:
             chunks = itertools.chain(self._find_kind(chunks), chunks)
         if self._kind == OWN:
@@ -159,17 +203,34 @@ class StreamReader:
                     f"{type(self._loader.dataset).__name__} splits itself among the ranks, so an epoch that began on "
                     "one rank cannot go on here. Resume on one rank, or leave the loader out of the state."
                 )
-            own = (Batch(content, (size,), None) for chunk in chunks for content, size in chunk["own"])
-            for step, batch in itertools.islice(enumerate(in_step(own, self._comm, None), 1), steps, None):
-                yield Batch(batch.content, batch.sizes, {"steps": step})
+            yield from self._read_own(chunks, states, start)
             return
         mark: int | None = seed
         for chunk in chunks:
+            if states:
+                states[chunk["worker"]] = chunk["state"]
             for content, sizes in chunk["same"]:
                 read[chunk["worker"]] = chunk["read"]
                 mark = derive(mark, chunk["digest"]) if chunk["is_compared"] else mark
-                yield Batch(content, tuple(sizes), {"read": list(read)}, mark)
+                resume = {"states": list(states), "next": (chunk["worker"] + 1) % len(states)} if states else {}
+                yield Batch(content, tuple(sizes), {"read": list(read), **resume}, mark)
                 mark = None
+
+    def _read_own(self, chunks: Iterator[Any], states: list[Any] | None, start: Mapping[str, Any]) -> Iterator[Batch]:
+        """A chunk makes several batches, so a position is the state before one, and how many of them were used."""
+
+        def own() -> Iterator[Batch]:
+            for chunk in chunks:
+                for used, (content, size) in enumerate(chunk["own"], 1):
+                    resume = {"states": list(states), "next": chunk["worker"], "used": used} if states else {}
+                    yield Batch(content, (size,), resume)
+                if states:
+                    states[chunk["worker"]] = chunk["state"]
+
+        steps, position = start.get("steps", 0), {key: start[key] for key in _OF_STATES if key in start}
+        batches = in_step(itertools.islice(own(), start.get("used", 0), None), self._comm, position)
+        for step, batch in enumerate(batches if states else itertools.islice(batches, steps, None), steps + 1):
+            yield Batch(batch.content, batch.sizes, {"steps": step, **batch.position})
 
     def _find_kind(self, chunks: Iterator[Any]) -> Iterator[Any]:
         """Compare the ranks' first samples. Returns the chunks that have been read for that."""
@@ -193,3 +254,23 @@ class StreamReader:
         elif not is_whole and self._comm.is_global_zero:
             warn(f"The samples of {name} cannot be pickled, so the ranks cannot compare them, and split it. {CURE}")
         return (first.popleft() for _ in range(len(first)))
+
+
+def _started(loader: data.DataLoader[Any], collate: _Collate) -> Iterator[Any]:
+    collate.start(0)
+    yield from loader
+
+
+def _from_worker(chunks: Iterator[Any], first: int) -> Iterator[Any]:
+    """The workers take turns from number 0 on. After a resume it is the turn of `first`."""
+    held: deque[Any] = deque()
+    last = -1
+    for chunk in chunks:
+        while held and chunk["worker"] <= last:  # the next round has begun
+            yield held.popleft()
+        last = chunk["worker"]
+        if last < first:
+            held.append(chunk)
+        else:
+            yield chunk
+    yield from held

@@ -27,7 +27,7 @@ def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     vars(result).update(changes, in_order=True)
     compat.forget_workers(result)
     if result.num_workers:
-        result.worker_init_fn = _Start(loader.worker_init_fn, threading.current_thread() is threading.main_thread())
+        result.worker_init_fn = _Start(result.worker_init_fn, threading.current_thread() is threading.main_thread())
         result.multiprocessing_context = _with_our_workers(loader.multiprocessing_context)
     return result
 

@@ -1,8 +1,10 @@
-"""The private names of torch that `core` uses. No other file touches one, and each has a test."""
+"""The private names of torch and Python that `core` uses. No other file touches one, and each has a test."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +26,12 @@ flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = _flatten_dense_tensors
 unflatten_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _unflatten_dense_tensors
 copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
 multiply_each: Callable[[Any, Any], Any] = torch._foreach_mul_
+
+
+def before_threads_end(callback: Callable[[], None]) -> None:
+    """Like `atexit.register`, but earlier: before `concurrent.futures` stops taking work."""
+    with contextlib.suppress(RuntimeError):  # that has happened already
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
@@ -52,6 +60,10 @@ def reset_method(module: nn.Module) -> Callable[[], None] | None:
 def is_state_dict(value: object) -> bool:
     """`Module.state_dict` made it."""
     return isinstance(value, Mapping) and hasattr(value, "_metadata")
+
+
+def loads_in_its_own_way(module: nn.Module) -> bool:
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
 def writes_in_place(operation: Any) -> bool:

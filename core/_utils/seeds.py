@@ -24,6 +24,8 @@ GENERATORS: dict[str, Callable[[int], object]] = {
     "numpy": lambda seed: numpy.random.seed(seed if seed < 2**32 else divmod(seed, 2**32)),
     "torch": torch.default_generator.manual_seed,
 }
+# Those that a script may hold itself.
+GENERATOR_TYPES = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 # `seeded_since` follows a generator for this many rounds of 624 draws.
 _ROUNDS = 2000
 
@@ -85,3 +87,16 @@ def drawn_apart(items: Iterable[T], seed: int) -> Iterator[T]:
         yield item
         outer = host_state()
         set_host_state(inner)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

@@ -118,7 +118,7 @@ def test_saving_leaves_the_users_own_files_alone(rt, tmp_path):
 
 
 def data_file(path):
-    return next(path.glob("data-*/*"))
+    return next(path.glob("data-*/*.bin"))
 
 
 def flip(file, position):
@@ -137,7 +137,7 @@ def edit(path, change, seal=False):
 
 DAMAGE = {
     "There is no checkpoint at": shutil.rmtree,
-    "it has no manifest.json": lambda path: (path / "manifest.json").unlink(),
+    "it has no manifest.json": lambda path: [each.unlink() for each in list(path.rglob("manifest.json"))],
     "manifest.json is damaged .JSON": lambda path: os.truncate(path / "manifest.json", 99),
     "manifest.json was not written by rt.save": lambda path: (path / "manifest.json").write_text("[]"),
     "has format 3.* newer core": lambda path: edit(path, lambda manifest: manifest.update(version=3)),
@@ -286,7 +286,8 @@ CRASHES = """
 
     def die_at_call(limit):
         calls = itertools.count()
-        sys.setprofile(lambda *_: next(calls) == limit and os.kill(os.getpid(), signal.SIGKILL))
+        count = lambda *_: next(calls) == limit and os.kill(os.getpid(), signal.SIGKILL)
+        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "commit" and sys.setprofile(count))
         return calls
 
     save("old", 0)
@@ -300,7 +301,7 @@ CRASHES = """
             if number <= 50:  # at a moment of the clock, which may be inside a write
                 signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-4, 0.05))
             else:  # among the last steps, where the manifest is replaced
-                die_at_call(total - generator.randrange(total // 8))
+                die_at_call(generator.randrange(total))
             save(path, number)
             os._exit(0)
         generator.random()

@@ -258,7 +258,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_keeps_the_old_checkpoint(rt):
             rt.save(f"{folder}/{rt.global_rank}", {})
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(own)
-            with pytest.raises(core.CoreError, match=r"rank 1. It does not see .* storage that all machines share"):
+            with pytest.raises(core.CoreError, match=r"rank 1. It does not see .* a folder that all machines share"):
                 rt.save("run", {})
         state = {"value": 0, **({"other": 0} if rt.global_rank else {})}
         with pytest.raises(

@@ -290,3 +290,12 @@ def test_no_other_file_uses_a_private_name_that_is_not_ours():
                 names = [part for each in dotted if each.startswith("torch") for part in each.split(".")]
             found += [f"{path.relative_to(ROOT)}:{node.lineno} {name}" for name in names if is_private(name)]
     assert not found
+
+
+def test_loads_in_its_own_way():
+    assert [compat.loads_in_its_own_way(each) for each in (nn.Linear(1, 1), nn.BatchNorm1d(1))] == [False, True]
+
+
+def test_before_threads_end():
+    source = "import concurrent.futures as f, core._utils.compat as c; pool = f.ThreadPoolExecutor()\n"
+    assert run("python", "-c", f"{source}c.before_threads_end(lambda: pool.submit(print, 1).result())").stdout == "1\n"
