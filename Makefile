@@ -2,10 +2,11 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+WEED := build/seaweedfs/bin/weed
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-slow fuzz lint docs bench clean
+.PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow fuzz lint docs bench clean
 
 demo: .venv/.ready
 	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
@@ -13,12 +14,12 @@ demo: .venv/.ready
 test: test-cpu test-xla
 
 # All that needs no GPU.
-test-all: test test-cluster test-slow
+test-all: test test-cluster test-stores test-slow
 
-test-slow: .venv/.ready .venv-xla/.ready
+test-slow: .venv/.ready .venv-xla/.ready $(WEED)
 	tests/cluster/install.sh
 	$(BIN)/python -m pytest -n 2 --slow -m slow
-	$(BIN)/python -m pytest --slow -m slow tests/cluster
+	$(BIN)/python -m pytest --slow -m slow tests/cluster tests/stores
 	.venv-xla/bin/python -m pytest -n 2 --slow -m slow tests/xla
 
 # Draws training loops and compares them with plain PyTorch. It prints its seed: give that as SEED to repeat a run.
@@ -34,9 +35,17 @@ test-xla: .venv-xla/.ready
 	.venv-xla/bin/python $(PYTEST) tests/xla
 
 # Needs root. Slurm and MPI run inside namespaces that the tests make and remove.
-test-cluster: .venv/.ready
+test-cluster: .venv/.ready $(WEED)
 	tests/cluster/install.sh
 	$(BIN)/python $(PYTEST) tests/cluster
+
+# Starts an S3 server on loopback.
+test-stores: .venv/.ready $(WEED)
+	$(BIN)/python -m pytest tests/stores
+
+$(WEED):
+	@command -v micromamba || { echo "The S3 server comes from conda-forge: install micromamba first." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs
 
 # Needs a GPU, and a CUDA build of torch.
 test-cuda: .venv-cuda/.ready
