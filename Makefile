@@ -70,6 +70,7 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	for mesh in tensor=2 replicate=2,shard=2 shard=2,tensor=2; do \
 		.venv-bench/bin/core run --accelerator cpu --mesh $$mesh benchmarks/meshes.py || exit 1; done
 	.venv-bench/bin/python benchmarks/scale.py
+	.venv-bench/bin/python benchmarks/checkpoints.py
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
 	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS) build/performance.png
 

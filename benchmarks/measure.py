@@ -5,8 +5,11 @@ import json
 import os
 import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
+
+import psutil
 
 
 def in_turns(
@@ -26,6 +29,28 @@ def in_turns(
                 moments.append(time.perf_counter())
             times[name].append(statistics.median(end - start for start, end in itertools.pairwise(moments)))
     return {name: values[1:] for name, values in times.items()}
+
+
+def cost(work: Callable[[], object]) -> tuple[float, float]:
+    """Seconds, and the most bytes that the process grew by. Mapped files, which the system can drop, do not count."""
+    process, done, sizes = psutil.Process(), threading.Event(), []
+
+    def sample() -> None:
+        memory = process.memory_info()
+        sizes.append(memory.rss - memory.shared)
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            sample()
+
+    sample()
+    (watcher := threading.Thread(target=watch)).start()
+    started = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - started
+    done.set()
+    watcher.join()
+    return seconds, max(sizes) - sizes[0]
 
 
 def record(case: str, samples: Mapping[str, list[float]], unit: str = "s") -> None:
