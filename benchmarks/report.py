@@ -58,7 +58,9 @@ def table(results: dict) -> None:
     for case, samples in ((case, each["samples"]) for case, each in results.items() if case.startswith("stall")):
         for ours, theirs, target in STALLS:
             found = ratio(samples[ours], samples[theirs])
-            print(f"{case}: {ours} takes {found:.2f} of {theirs}; the target is {target}{', missed' * (found > target)}")
+            print(
+                f"{case}: {ours} takes {found:.2f} of {theirs}; the target is {target}{', missed' * (found > target)}"
+            )
 
 
 def plot(results: dict, path: str) -> None:

@@ -26,7 +26,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
     parser.add_argument("text", type=Path, help="a UTF-8 file with a sample on each line")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    parser.add_argument("--checkpoint", type=Path, default="finetuned", help="where to save, and to resume from")
+    parser.add_argument("--checkpoint", default="finetuned", help="the folder or URL to save to, and to resume from")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=4, help="lines for each device")
     parser.add_argument("--accumulate", type=int, default=2, help="batches for each step")
@@ -89,8 +89,7 @@ def main() -> None:
             "epoch": 0,
             "step": 0,
         }
-        if args.checkpoint.exists():
-            rt.load(args.checkpoint, state)
+        rt.load(args.checkpoint, state, missing_ok=True)
         rt.print(f"step {state['step']}: held-out perplexity {perplexity(rt, model, held_out):.4f}")
 
         def step() -> None:
@@ -111,7 +110,7 @@ def main() -> None:
                     step()
                     stop = rt.should_stop() or state["step"] >= args.max_steps
                     if stop or state["step"] % args.save_every == 0:
-                        rt.save(args.checkpoint, state)
+                        rt.save(args.checkpoint, state, wait=stop)
                     if stop:
                         rt.print(f"step {state['step']}: stopped and saved")
                         return

@@ -191,7 +191,8 @@ class Draft:
             if reason is None and self.is_first:
                 store.remove([""])
             elif not self.may_count:
-                data = [f"{folder}/{name}" for name in store.listing(folder) if name != UNDER_WAY]
+                # A rank whose unfinished file went away would blame another job.
+                data = [f"{folder}/{name}" for name in store.listing(folder) if name.endswith(".bin")]
                 store.remove([f"{folder}/{MANIFEST}", *(data if reason else [folder])])
         with contextlib.suppress(Exception):
             if reason:

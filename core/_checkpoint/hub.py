@@ -10,15 +10,16 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from attrs import frozen
-from torch import Tensor
+from torch import Tensor, nn
 
 from core._checkpoint.stores import Bytes, Store
 from core._checkpoint.tensors import Extent, Piece, Stored, bytes_of, from_bytes
 from core._checkpoint.transfers import Fetcher
-from core._contracts.errors import CoreError, describe
+from core._contracts.errors import CoreError, describe, log
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _MOST_HEADER_BYTES = 100 * 2**20
@@ -151,3 +152,19 @@ def in_files(weights: Mapping[str, Stored], file_bytes: int) -> tuple[dict[str, 
     homes = {key: name for name, group in files.items() for key in group}
     index = {"metadata": {"total_size": sum(map(size_of, weights.values()))}, "weight_map": homes}
     return files, json.dumps(index, indent=2).encode()
+
+
+def config_of(model: nn.Module) -> str | None:
+    """The `config.json` of a transformers model. `from_pretrained` takes the dtype from it, and pipelines the class."""
+    config: Any = getattr(model, "config", None)
+    if not hasattr(config, "to_json_string"):
+        return None
+    try:
+        fields = json.loads(config.to_json_string())
+    except (TypeError, ValueError) as error:  # a script may keep anything in it, which is no reason to lose a save
+        log("The config of %s is not saved: %s", type(model).__name__, describe(error))
+        return None
+    if dtype := next((each.dtype for each in model.parameters() if each.is_floating_point()), None):
+        fields["torch_dtype" if "torch_dtype" in fields else "dtype"] = str(dtype).removeprefix("torch.")
+    fields["architectures"] = [type(model).__name__.removeprefix("FSDP")]
+    return json.dumps(fields, indent=2)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from core._checkpoint.entries import kinds_of
+from core._checkpoint.hub import config_of
 from core._checkpoint.optimizers import Optimizers, is_divided
 from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import is_whole
@@ -17,6 +18,7 @@ from core._checkpoint.weights import weights_of
 from core._checkpoint.writer import Writer
 from core._contracts.errors import CoreError
 from core._model.placement import parameters_of
+from core._model.view import unwrap
 from core._training.unused import record_of
 from core._utils.seeds import state_of
 
@@ -101,8 +103,8 @@ class Snapshot:
         }
         if skipped:
             shared["skipped"] = skipped
-        if callable(describe := getattr(getattr(model, "config", None), "to_json_string", None)):
-            shared["config"] = describe()  # a transformers model's, for `core export`
+        if config := config_of(unwrap(model)):
+            shared["config"] = config
         own = {key: each for key, each in weights.items() if id(each) in buffers}
         return shared, None if self._parts.comm.strategy.syncs_buffers else own
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, run, shared_folder, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, run, shared_folder, told, whole
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from transformer import build
@@ -55,6 +55,47 @@ def test_a_hub_folder_loads_into_a_meta_model_and_is_exported(rt):
             )
             run("core", "export", f"{folder}/run", f"{folder}/out", "--force")
             assert sorted(each.name for each in Path(folder, "out").iterdir()) == ["config.json", "model.safetensors"]
+
+
+@ranks.case(slow=[2], strategy="fsdp")
+def test_distilgpt2_loads_into_a_meta_model_trains_and_opens_with_from_pretrained(rt):
+    import huggingface_hub
+    import transformers
+
+    def meta_model():
+        with torch.device("meta"):
+            return rt.prepare(transformers.GPT2LMHeadModel(original.config)).eval()
+
+    with rt.rank_zero_first():
+        hub = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safe*"])
+    original, tokens = transformers.AutoModelForCausalLM.from_pretrained(hub), torch.arange(100, 116).reshape(2, 8)
+    with pytest.warns(core.CoreWarning, match="has no .*attn.bias") if rt.is_global_zero else told():
+        rt.load(hub, {"model": (model := meta_model())}, strict=False)
+    assert_same(model(tokens).logits, original(tokens).logits, atol=1e-3)
+    with shared_folder(rt) as folder:
+        if rt.is_global_zero:
+            original.save_pretrained(f"{folder}/hub", max_shard_size="100MB")
+        rt.barrier()
+        rt.load(f"{folder}/hub", {"model": (model := meta_model())})
+        optimizer, mine = rt.prepare(torch.optim.SGD(model.parameters(), 1e-3)), tokens[rt.global_rank, None]
+        rt.backward(model(mine, labels=mine).loss)
+        rt.optimizer_step(optimizer)
+        original(tokens, labels=tokens).loss.backward()
+        torch.optim.SGD(original.parameters(), 1e-3).step()
+        rt.save(f"{folder}/run", {"model": model})
+        if rt.is_global_zero:
+            run("core", "export", f"{folder}/run", f"{folder}/out/", "--shard-size", "100MB")
+        rt.barrier()
+        exported = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/out")
+        assert exported.config.architectures == ["GPT2LMHeadModel"]
+        assert_same(exported(tokens).logits, model(tokens).logits, atol=1e-4)
+        assert_same(exported(tokens).logits, original(tokens).logits, atol=1e-2)
+
+
+def test_a_config_that_is_not_json_costs_no_save(rt, tmp_path):
+    (model := build("Llama")[0]).config.note = object()
+    rt.save(tmp_path, {"model": model})
+    assert rt.load(tmp_path, {"model": model})
 
 
 def test_a_lora_takes_base_weights_and_saves_only_its_adapter(rt, tmp_path):

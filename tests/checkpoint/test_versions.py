@@ -1,9 +1,12 @@
 """Several versions under one path, saves in the background, and other jobs on the same path."""
 
+import io
 import json
 import os
+import re
 import shutil
 import signal
+import sys
 import threading
 
 import pytest
@@ -12,7 +15,8 @@ from jobs import assert_jobs_cost_no_checkpoint
 from support import ROOT, Ranks, adamw, assert_same, mlp, run, shared_folder, whole, write
 
 import core
-from core._checkpoint import stores
+from core._checkpoint import stores, transfers
+from core._cli.main import main
 
 ranks = Ranks(2, 3)
 
@@ -168,6 +172,19 @@ def test_a_script_that_ends_finishes_its_save(rt, tmp_path, how, code):
     error = run("python", write(tmp_path / "a.py", SLOW_SAVE), how, cwd=tmp_path, code=code).stderr
     assert number_at(rt, tmp_path / "run", missing_ok=True) == (None if how == "fails" else 1)
     assert ("Nothing was saved" in error) == (how == "fails")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_transfers_show_progress_on_a_terminal_only(rt, tmp_path, monkeypatch, is_terminal):
+    monkeypatch.setattr(transfers, "DELAY", 0)
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: is_terminal
+    rt.save(tmp_path / "run", {"model": mlp()})
+    rt.load(tmp_path / "run", {"model": mlp()})
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "weights.pt")]) == 0
+    assert set(re.findall(r"(\w+): +\d+%", screen.getvalue())) == (
+        {"saving", "loading", "exporting"} if is_terminal else set()
+    )
 
 
 def test_two_jobs_and_a_reader_on_one_path_never_cost_a_checkpoint(rt, tmp_path):

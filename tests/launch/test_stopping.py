@@ -96,7 +96,8 @@ def test_lines_stay_whole_and_are_marked_by_rank(tmp_path):
             print()
         os.write(2, b"ff no end")
     """
-    result = run("core", "run", "--devices", "3", "--log-dir", tmp_path, write(tmp_path / "train.py", source))
+    script = write(tmp_path / "train.py", source)
+    result = run("core", "run", "--devices", "3", "--log-dir=~", script, env={"HOME": tmp_path})
     assert sorted(result.stdout.splitlines()) == [f"[rank {n}] {str(n) * 4995}" for n in range(3) for _ in range(200)]
     assert sorted(result.stderr.splitlines()) == [f"[rank {n}] ff no end" for n in range(3)]
     assert (tmp_path / "rank-2.log").read_text().replace("ff no end", "") == ("2" * 4995 + "\n") * 200
