@@ -1,6 +1,7 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TORCHVISION ?= torchvision==0.28.0
 BIN := .venv/bin
 WEED := build/seaweedfs/bin/weed
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,6 +63,7 @@ docs: .venv/.ready
 
 # Prints the tables of docs/performance.md, and draws its plot into build/.
 bench: export BENCH_RESULTS := build/bench.jsonl
+bench: export PYTHONPATH := tests
 bench: .venv-bench/.ready .venv-xla/.ready
 	mkdir -p build && rm -f $(BENCH_RESULTS)
 	.venv-bench/bin/python benchmarks/commands.py
@@ -69,6 +71,8 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/steps.py
 	for mesh in tensor=2 replicate=2,shard=2 shard=2,tensor=2; do \
 		.venv-bench/bin/core run --accelerator cpu --mesh $$mesh benchmarks/meshes.py || exit 1; done
+	.venv-bench/bin/python benchmarks/exact.py
+	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/exact.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/checkpoints.py
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
@@ -77,25 +81,26 @@ bench: .venv-bench/.ready .venv-xla/.ready
 clean:
 	rm -rf .venv .venv-* build dist site
 
-# $(call environment,what pip installs besides core,what it installs after that)
+# tests/vision.py says why torchvision has a folder of its own.
+# $(call environment,what pip installs besides core,whether it gets timm)
 define environment
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(1) -e .
-	$(if $(2),$(@D)/bin/pip install --quiet $(2))
+	$(if $(2),$(@D)/bin/pip install --quiet --no-deps timm)
+	$(if $(2),$(@D)/bin/pip install --quiet --no-deps --upgrade --target $(@D)/vision '$(TORCHVISION)')
 	touch $@
 endef
 PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/pyproject.toml)
 
-# timm comes without torchvision, whose wheels do not fit every build of torch.
 .venv/.ready: $(PROJECTS)
-	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt,--no-deps timm)
+	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt,timm)
 
 # torch_xla needs the torch of its own version. The oldest pluggy that we support is tested here too.
 .venv-xla/.ready: $(PROJECTS)
 	$(call environment,torch==2.9.0 'pluggy==1.6.*' -e plugins_xla -r requirements-test.txt)
 
 .venv-bench/.ready: $(PROJECTS) benchmarks/requirements.txt
-	$(call environment,'$(TORCH)' -r benchmarks/requirements.txt)
+	$(call environment,'$(TORCH)' -r benchmarks/requirements.txt,timm)
 
 .venv-cuda/.ready: $(PROJECTS)
 	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }

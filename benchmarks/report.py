@@ -21,7 +21,12 @@ CASES = {
     **{mesh: (f"Step, `{mesh}`", "plain", 1.03) for mesh in ("tensor=2", "replicate=2,shard=2", "shard=2,tensor=2")},
     "xla step": ("Step on XLA's CPU runtime", "plain", 1.05),
 }
-STALLS = [("core, wait=False", "copy", 1.5), ("core, wait=False", "dcp.async_save", 1), ("core", "torch.save", 1)]
+# By the start of a case's name: what is set against what, and the highest ratio that we accept.
+RATIOS = {
+    "stall": [("core, wait=False", "copy", 1.5), ("core, wait=False", "dcp.async_save", 1), ("core", "torch.save", 1)],
+    "BERT": [("exact", "off", 1.1)],
+    "resnet18": [("exact", "off", None)],
+}
 SCALES = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")], "B": [(2**20, "MB")]}
 
 
@@ -55,12 +60,11 @@ def table(results: dict) -> None:
     for case, result in results.items():
         if case not in CASES:
             print(f"{case}:", "; ".join(f"{n}: {shown(each, result['unit'])}" for n, each in result["samples"].items()))
-    for case, samples in ((case, each["samples"]) for case, each in results.items() if case.startswith("stall")):
-        for ours, theirs, target in STALLS:
-            found = ratio(samples[ours], samples[theirs])
-            print(
-                f"{case}: {ours} takes {found:.2f} of {theirs}; the target is {target}{', missed' * (found > target)}"
-            )
+    for case, result in results.items():
+        for ours, theirs, target in RATIOS.get(case.partition(",")[0], ()):
+            found = ratio(result["samples"][ours], result["samples"][theirs])
+            verdict = f"; the target is {target}{', missed' * (found > target)}" if target else ""
+            print(f"{case}: {ours} takes {found:.2f} of {theirs}{verdict}")
 
 
 def plot(results: dict, path: str) -> None:

@@ -34,6 +34,7 @@ from core._distributed.failures import trace_failure, uncaught_error
 from core._distributed.randomness import Randomness
 from core._distributed.start import select, start
 from core._distributed.stopping import Stopping
+from core._exact.exact import Exact
 from core._model import view
 from core._model.calls import Calls
 from core._model.marker import StepMarker
@@ -73,6 +74,7 @@ class Runtime:
         memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
         timeout: How many seconds a rank waits for the others; 1800 by default.
         debug: Check that the ranks make the same collective calls, and hold the same weights after every step.
+        exact: Make random layers, batch norm and augmentation give the same on any number of ranks.
         options: Options by the name that they are for, such as `{"ddp": {"bucket_cap_mb": 50}}`.
         plugins: Modules or objects with hooks, used as if they were installed.
 
@@ -108,6 +110,7 @@ class Runtime:
         memory_format: str | torch.memory_format | None = None,
         timeout: float | None = None,
         debug: bool | None = None,
+        exact: bool | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         plugins: Sequence[object] | None = None,
     ) -> None:
@@ -134,11 +137,14 @@ class Runtime:
         self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
         randomness = Randomness(selection.config.seed, groups)
         models, tracker = Models(groups.model), BatchTracker(groups)
-        calls = self._calls = Calls(models.shards, self.strategy, selection.precision, casts, randomness, self._marker)
+        exactly = Exact(groups, models.shards) if selection.config.exact else None
+        calls = self._calls = Calls(
+            models.shards, self.strategy, selection.precision, casts, randomness, self._marker, exactly
+        )
         same_data = SameData(groups.same_data, calls, randomness) if groups.same_data.world_size > 1 else None
         preparation = self._preparation = Preparation(comm, models, calls, same_data)
-        self._unsharded = Unsharded(groups.model, models, randomness, self._marker, same_data)
-        self._collectives = Collectives(comm, partial(gather, self), groups.same_data.world_size)
+        self._unsharded = Unsharded(groups.model, models, randomness, self._marker, same_data, exactly)
+        self._collectives = Collectives(groups, partial(gather, self))
         self._samples = Samples(self._collectives, tracker, groups.data)
         self._loaders = Loaders(groups, calls, self._marker, randomness, tracker, models)
         gradients = Gradients(groups, models, tracker, selection.precision.loss_scale)
@@ -147,7 +153,7 @@ class Runtime:
             groups, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
         )
         self._parts = Parts(
-            groups, models, preparation, gradients, self._training, self._loaders, randomness, self._marker
+            groups, models, preparation, gradients, self._training, self._loaders, randomness, self._marker, exactly
         )
         self._saver = Saver(self._parts)
         self._closed, self._process = False, os.getpid()

@@ -307,6 +307,8 @@ class _Loading:
         if self._random:
             self._parts.randomness.restore(self._random, self._has_own)
             self._parts.loaders.prepared |= self._random.get("loaders", {})
+            if self._parts.exact:
+                self._parts.exact.restore(self._random.get("exact"))
 
 
 def _snapshot(state: Any) -> Any:

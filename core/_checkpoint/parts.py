@@ -13,6 +13,7 @@ from core._distributed.communicator import Communicator
 from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness
+from core._exact.exact import Exact
 from core._model.marker import StepMarker
 from core._model.models import Models
 from core._model.preparation import Preparation
@@ -32,6 +33,7 @@ class Parts:
     loaders: Loaders
     randomness: Randomness
     marker: StepMarker
+    exact: Exact | None
 
     @property
     def comm(self) -> Communicator:

@@ -35,6 +35,7 @@ class Snapshot:
         self._prefix = "" if layout.model[self._rank] == layout.model[0] else f"model-{layout.model[self._rank]}/"
         self._entries: dict[str, Any] = {}
         self.random = parts.randomness.state() | {"loaders": parts.loaders.prepared}
+        self.random |= {"exact": parts.exact.state()} if parts.exact else {}
         self._own: dict[str, Any] = {"random": self._encode_own(self.random, "random"), "entries": {}}
         for name, kind in kinds_of(state).items():
             self._encode_entry(name, kind, state)

@@ -40,6 +40,9 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, (metavar, text) in _SETTINGS_HELP.items():
         group.add_argument(flag(name), metavar=metavar, help=text)
     group.add_argument("--debug", action="store_const", const=True, help="check that ranks make the same collectives")
+    group.add_argument(
+        "--exact", action="store_const", const=True, help="make dropout and batch norm independent of the ranks"
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -55,16 +58,26 @@ def build_parser() -> argparse.ArgumentParser:
     listing.add_argument("--strict", action="store_true", help="exit with 1 if a plugin is broken")
     _add_settings(listing)
 
-    run = add("run", "start a script's ranks", usage="core run [options] SCRIPT | -m MODULE [arguments]")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, with its arguments")
-    _add_settings(run)
+    def add_for_script(name: str, text: str) -> argparse.ArgumentParser:
+        command = add(name, text, usage=f"core {name} [options] SCRIPT | -m MODULE [arguments]")
+        command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
+        command.add_argument(
+            "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, with its arguments"
+        )
+        _add_settings(command)
+        return command
+
+    run = add_for_script("run", "start a script's ranks")
     job = run.add_argument_group("the job")
     job.add_argument("--nodes", metavar="N", help="how many machines run this command, or MIN:MAX")
     job.add_argument("--rendezvous", metavar="HOST:PORT", help="where they meet: one of them, and a free port")
     job.add_argument("--max-restarts", metavar="N", help="how often to start all ranks again after a failure (0)")
     job.add_argument("--grace", metavar="SECONDS", help="how long ranks may run on after SIGTERM or SIGUSR1 (120)")
     job.add_argument("--log-dir", metavar="FOLDER", help="also append each rank's output to FOLDER/rank-N.log")
+
+    verify = add_for_script("verify", "check that a script trains the same model with these settings as on one process")
+    verify.add_argument("--steps", type=int, default=10, metavar="N", help="how many optimizer steps to compare (10)")
+    verify.add_argument("--json", action="store_true", help="print JSON")
 
     check = add("check", "compare the chosen plugins with plain PyTorch, on this machine's devices")
     check.add_argument("--json", action="store_true", help="print JSON")

@@ -18,14 +18,19 @@ from core._launch.signals import parse_grace
 from core._plugins.selection import Selection
 
 
-def main(arguments: argparse.Namespace) -> int:
-    words = [*(arguments.module or ()), *arguments.script]
+def script_of(arguments: argparse.Namespace) -> Script:
+    words, command = [*(arguments.module or ()), *arguments.script], f"core {arguments.command} [options]"
     if words[:1] == ["--"]:
         del words[0]
     if not words:
-        raise UsageError("Give the script to run: `core run [options] SCRIPT`, or `core run [options] -m MODULE`.")
+        raise UsageError(f"Give the script to run: `{command} SCRIPT`, or `{command} -m MODULE`.")
     script = Script(words[0], tuple(words[1:]), is_module=arguments.module is not None)
     script.check()
+    return script
+
+
+def main(arguments: argparse.Namespace) -> int:
+    script = script_of(arguments)
     options, grace = _job_options(vars(arguments), flag), parse_grace(arguments.grace, os.environ)
     inherited, notices = torchrun_defaults(os.environ)
     settings = dict(arguments.flags)

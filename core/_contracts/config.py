@@ -148,6 +148,7 @@ class Config:
     memory_format: str | None = _setting("memory_format", _one_of(*MEMORY_FORMATS))
     timeout: float = _setting("timeout", _timeout, 1800.0)
     debug: bool = _setting("debug", _switch, False)
+    exact: bool = _setting("exact", _switch, False)
     options: Mapping[str, Mapping[str, Any]] = _setting("options", _options, MappingProxyType({}))
     plugins: Sequence[object] = _setting("plugins", _plugins, ())
 

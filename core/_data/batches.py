@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from attrs import define
@@ -13,6 +13,7 @@ from core._distributed.objects import broadcast_object
 from core._utils.trees import flatten
 
 Shard = bool | Literal["already", "same"]
+Collate = Callable[[], Callable[[Any], Any]]
 
 
 @define
@@ -21,6 +22,7 @@ class Batch:
     sizes: tuple[int, ...]  # how many samples each rank has been dealt
     position: Any  # where to go on after this batch
     digest: int | None = None  # of something that the ranks have to have read alike
+    samples: int | None = None  # of the pass, up to the end of this global batch, where the reader knows that
 
 
 def in_step(batches: Iterator[Batch], comm: Communicator, position: Any) -> Iterator[Batch]:

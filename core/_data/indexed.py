@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from core._contracts.errors import CoreError
-from core._data.batches import Batch, Shard, in_step
+from core._data.augmentation import BySample, Placed
+from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.order import Order, Share, Step
 from core._data.workers import Seeded, variant
 from core._distributed.communicator import Communicator
 from core._utils.seeds import derive, drawn_apart, seed_host
+
+_HOST_GENERATORS = threading.Lock()
 
 
 class _Feed:
@@ -32,11 +37,16 @@ class _Feed:
 
 
 class IndexedReader:
-    def __init__(self, loader: DataLoader[Any], share: Share, shard: Shard, comm: Communicator) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], share: Share, shard: Shard, comm: Communicator, collate: Collate
+    ) -> None:
+        """`collate` gives the function that makes a batch."""
+        self._collate, self._is_exact = collate, comm.strategy.config.exact
         self._loader, self._share, self._shard, self._comm = loader, share, shard, comm
         self._rank, self._accelerator = comm.rank, comm.strategy.accelerator
         # Reading ahead for a lazy device must not draw from the user's stream early, so it is seeded as a worker is.
-        self._isolated = self._accelerator.lazy and not loader.num_workers and not comm.strategy.ranks_share_process
+        is_seeded = self._is_exact or (self._accelerator.lazy and not comm.strategy.ranks_share_process)
+        self._isolated = is_seeded and not loader.num_workers
         self._kept: tuple[DataLoader[Any], _Feed] | None = None
         self.is_random = self._order().is_random
         self.replicated = not shard and not self._order().split_by_user
@@ -64,6 +74,8 @@ class IndexedReader:
         role = "sampler" if self._loader.batch_sampler is None else "batch_sampler"
         # A generator of its own: starting an iterator draws a seed, which must not come from the user's stream.
         inner = variant(self._loader, **{role: feed}, generator=torch.Generator().manual_seed(seed))
+        if self._is_exact:
+            vars(inner).update(dataset=BySample(inner.dataset), collate_fn=self._collate())
         inner.pin_memory |= self._accelerator.pin_memory
         return inner, feed
 
@@ -71,7 +83,9 @@ class IndexedReader:
         steps = self._order().steps(derive(seed, self._rank) if self._is_own else seed, epoch, start or 0)
         if callable(set_epoch := getattr(self._loader.dataset, "set_epoch", None)):
             set_epoch(epoch)
-        batches = self._read(steps, derive(seed, "samples", epoch, self._rank))
+        batches = self._read(
+            steps, derive(seed, "samples", epoch, 0 if self._is_exact and not self._is_own else self._rank)
+        )
         return in_step(batches, self._comm, start) if self._is_own else batches
 
     def _read(self, steps: Iterator[Step], seed: int) -> Iterator[Batch]:
@@ -81,17 +95,25 @@ class IndexedReader:
         def indices() -> Generator[Any, None, None]:
             for step in steps:
                 asked.append(step)
+                if self._is_exact:
+                    yield _placed(step, seed, is_batched=inner.batch_sampler is not None)
+                    continue
                 if self._isolated:
                     seed_host(derive(seed, step.end))
                 yield Seeded(step.index, derive(seed, step.end)) if inner.num_workers else step.index
 
         feed.indices = indices()
         try:
-            for content in drawn_apart(inner, seed) if self._isolated else inner:
+            contents = drawn_apart(inner, seed) if self._isolated else inner
+            for content in (
+                _in_turns(contents) if self._isolated and self._comm.strategy.ranks_share_process else contents
+            ):
                 if not asked:
                     raise self._miscount()
                 step = asked.popleft()
-                yield Batch(content, step.sizes, step.end, step.digest)
+                yield Batch(
+                    content, step.sizes, step.end, step.digest, None if step.lengths or self._is_own else step.end
+                )
             if asked:
                 raise self._miscount()
         finally:
@@ -104,3 +126,23 @@ class IndexedReader:
             f"{type(self._loader).__name__} does not yield one batch for each that its sampler asks for, so the ranks "
             "cannot be kept in step. Prepare a plain DataLoader, and filter or repeat batches in your loop."
         )
+
+
+def _placed(step: Step, seed: int, is_batched: bool) -> Any:
+    """A sample's place is its number in the order, or that of its whole batch and its number in that."""
+    if not is_batched:
+        return Placed(step.index, derive(seed, step.first, 0))
+    lengths = step.lengths or [1] * len(step.index)
+    places = ((at, inside) for at, length in enumerate(lengths, step.first) for inside in range(length))
+    return [Placed(index, derive(seed, *place)) for index, place in zip(step.index, places, strict=False)]
+
+
+def _in_turns(batches: Iterable[Any]) -> Iterator[Any]:
+    """Ranks that are threads seed the same generators, so one loads at a time."""
+    rest = iter(batches)
+    while True:
+        with _HOST_GENERATORS:
+            found = list(itertools.islice(rest, 1))
+        if not found:
+            return
+        yield found.pop()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -14,6 +15,7 @@ from attrs import define, field
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from core._contracts.errors import CoreError, suggest, warn
+from core._data.augmentation import watched_collate
 from core._data.batches import Batch, Shard, rows_left
 from core._data.indexed import IndexedReader
 from core._data.norms import allow_lone_sample
@@ -24,6 +26,7 @@ from core._data.tracker import BatchTracker, Pass, Split
 from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._distributed.randomness import Randomness, shared_by_threads
+from core._exact.exact import Exact
 from core._model.calls import Calls
 from core._model.marker import StepMarker
 from core._model.models import Models
@@ -44,6 +47,7 @@ class Loaders:
     progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = field(factory=WeakKeyDictionary)
     alive: WeakSet[Loader] = field(factory=WeakSet)
     generators: list[torch.Generator] = field(factory=list)
+    on_batch: Callable[[Batch], None] | None = None  # `core verify` listens here
 
     def prepare(self, loader: DataLoader[Any] | Loader, shard: Shard) -> Loader:
         if not isinstance(loader, Loader):
@@ -70,7 +74,9 @@ class Loader:
         self._share = Share(
             *((comm.rank, comm.world_size) if is_cut else (0, 1)), loaders.groups.layout.batches_per_rank
         )
-        self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm)
+        self._collate_drew = torch.tensor(False, device="cpu").share_memory_() if loaders.calls.exact else None
+        collate = partial(watched_collate, loader, self._collate_drew)
+        self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm, collate)
         if loader.num_workers > 1 and not loader.in_order and comm.is_global_zero:
             warn(
                 "A prepared loader keeps its batches in order, though in_order=False: the ranks' batches have to "
@@ -166,7 +172,7 @@ class Loader:
         loaders, current, exhausted = self._loaders, Pass(), False
         comm, tracker = loaders.groups.data, loaders.tracker
         lazy = comm.strategy.accelerator.lazy
-        sharded, lone = bool(self._shard), ExitStack()
+        sharded, lone, exact = bool(self._shard), ExitStack(), loaders.calls.exact
         current.cure = (
             f" Or the iterable dataset differs by rank. {CURE}" if isinstance(self._reader, StreamReader) else ""
         )
@@ -187,9 +193,13 @@ class Loader:
                         current.order = current.order if batch.digest is None else batch.digest
                         current.rows = None if (rows := rows_left(batch.content, dealt)) is None else (rows, dealt)
                         lone.close()
-                        if dealt < min(self._loader.batch_size or 2, 2):
+                        if dealt < min(self._loader.batch_size or 2, 2) and not (
+                            exact and loaders.groups.gradients.world_size > 1
+                        ):
                             allow_lone_sample(loaders.models.modules(), lone)
                     tracker.hand_out(current, split)
+                if exact:
+                    self._tell_exact(exact, current, batch, reading.epoch)
                 yield batch.content
                 if reading.overtaken:  # loading one more batch might draw from the restored generators
                     break
@@ -198,11 +208,28 @@ class Loader:
         finally:
             tracker.finish(current, exhausted)
             lone.close()
+            if exact:
+                exact.end_pass(current, exhausted)
         if reading.overtaken:  # a `load` in the middle of a pass moves that very iterator
             del batches
             yield from self
         elif self._progress.reading is reading:
             self._progress.reading = None
+
+    def _tell_exact(self, exact: Exact, current: Pass, batch: Batch, epoch: int) -> None:
+        if self._collate_drew:
+            exact.notices.tell(
+                f"A loader of {type(self._loader.dataset).__name__} draws random numbers for a whole batch, "
+                "as in collate_fn",
+                "Draw for each sample, in the dataset's __getitem__.",
+            )
+        if batch.samples is not None:
+            start = batch.samples - sum(batch.sizes)
+        else:  # its position counts batches
+            start = (batch.position["steps"] if isinstance(batch.position, Mapping) else batch.position or 0) * 2**24
+        exact.hand_out(current, (self._order_seed(), epoch), start, batch.sizes, is_split=len(batch.sizes) > 1)
+        if self._loaders.on_batch:
+            self._loaders.on_batch(batch)
 
     def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A lazy device computes while the host goes on, so the next batch is sent to it early."""

@@ -51,6 +51,8 @@ class Step:
     sizes: tuple[int, ...]
     end: int  # how much of the order has been read after this step
     digest: int | None = None  # on the first step of a pass: what the ranks must agree on
+    first: int = 0  # where in the order this rank's part starts
+    lengths: Sequence[int] = ()  # of the whole batches that were dealt to it
 
 
 class Order:
@@ -109,11 +111,13 @@ class Order:
             end += len(chunk)
             digest = derive(_digestible(chunk)) if number == 0 and self.is_random else None
             part, sizes = self._share.cut(len(chunk))
+            first = end - len(chunk) + part.start
             if self.cuts_samples:
                 mine = chunk[part]
-                yield Step(mine.tolist() if isinstance(mine, numpy.ndarray) else list(mine), sizes, end, digest)
+                yield Step(mine.tolist() if isinstance(mine, numpy.ndarray) else list(mine), sizes, end, digest, first)
             else:
-                yield Step(*self._deal(chunk, part, sizes), end, digest)
+                lengths = [len(each) for each in chunk[part]] if self._batched else ()
+                yield Step(*self._deal(chunk, part, sizes), end, digest, first, lengths)
 
     def _deal(self, batches: Sequence[Any], part: slice, counts: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
         lengths = (len(batch) if self._batched or isinstance(batch, list) else 1 for batch in batches)

@@ -25,7 +25,7 @@ from attrs import Factory, define
 from torch.utils import data
 
 from core._contracts.errors import CoreError, log, warn
-from core._data.batches import Batch, Shard, in_step
+from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.order import Share
 from core._data.workers import variant
 from core._distributed.communicator import Communicator
@@ -125,7 +125,9 @@ class _Collate:
 class StreamReader:
     is_random = True
 
-    def __init__(self, loader: data.DataLoader[Any], share: Share, shard: Shard, comm: Communicator) -> None:
+    def __init__(
+        self, loader: data.DataLoader[Any], share: Share, shard: Shard, comm: Communicator, collate: Collate
+    ) -> None:
         if comm.strategy.ranks_share_process:
             raise CoreError(f"An iterable dataset may draw at random, but {shared_by_threads(comm.strategy)}.")
         if type(loader).__iter__ is not data.DataLoader.__iter__:
@@ -133,7 +135,7 @@ class StreamReader:
                 f"{type(loader).__name__} has an __iter__ of its own, so its iterable dataset cannot be shared out. "
                 "Prepare a plain DataLoader over the dataset, and do the rest in its collate_fn or in your loop."
             )
-        self._loader, self._share, self._comm = loader, share, comm
+        self._loader, self._share, self._comm, self._collate = loader, share, comm, collate
         self._checks = shard is True and share.ranks > 1
         self._kind = torch.tensor(
             UNKNOWN if self._checks else OWN if shard == "already" and share.ranks > 1 else SAME, device="cpu"
@@ -173,7 +175,7 @@ class StreamReader:
             self._kind.fill_(OWN)
         stateful = loader.dataset if "states" in start else None
         collate = _Collate(
-            *(loader.collate_fn, self._share, batch_size, drop_last, self._kind, read, own_seed, self._checks),
+            *(self._collate(), self._share, batch_size, drop_last, self._kind, read, own_seed, self._checks),
             *(stateful, start.get("states", []), loader.worker_init_fn),
         )
         # The user's word that the ranks read different samples lets their random draws differ too.
@@ -213,7 +215,7 @@ class StreamReader:
                 read[chunk["worker"]] = chunk["read"]
                 mark = derive(mark, chunk["digest"]) if chunk["is_compared"] else mark
                 resume = {"states": list(states), "next": (chunk["worker"] + 1) % len(states)} if states else {}
-                yield Batch(content, tuple(sizes), {"read": list(read), **resume}, mark)
+                yield Batch(content, tuple(sizes), {"read": list(read), **resume}, mark, sum(read))
                 mark = None
 
     def _read_own(self, chunks: Iterator[Any], states: list[Any] | None, start: Mapping[str, Any]) -> Iterator[Batch]:

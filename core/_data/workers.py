@@ -24,12 +24,16 @@ from core._utils.seeds import seed_host
 def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A copy with other settings. A subclass keeps its state, which calling its constructor again could lose."""
     result = copy.copy(loader)
-    vars(result).update(changes, in_order=True)
+    vars(result).update(changes, in_order=True, _core_variant=True)
     compat.forget_workers(result)
     if result.num_workers:
         result.worker_init_fn = _Start(result.worker_init_fn, threading.current_thread() is threading.main_thread())
         result.multiprocessing_context = _with_our_workers(loader.multiprocessing_context)
     return result
+
+
+def is_variant(loader: DataLoader[Any]) -> bool:
+    return "_core_variant" in vars(loader)
 
 
 class _Worker(BaseProcess):

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from core._contracts.errors import CoreError, warn
 from core._contracts.values import Group
-from core._distributed.communicator import Communicator, packs
+from core._distributed.communicator import packs
+from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
 from core._distributed.reductions import check_op, reduce_flat, reduce_numbers
 from core._utils.trees import flatten, unflatten
@@ -44,9 +45,9 @@ def _dimension(tensor: Tensor, dim: int, name: str) -> int:
 
 
 class Collectives:
-    def __init__(self, comm: Communicator, gather_hook: GatherHook, repeats: int) -> None:
-        """`repeats` is the number of ranks that read the same data."""
-        self.comm, self._gather_hook, self._repeats = comm, gather_hook, repeats
+    def __init__(self, groups: Groups, gather_hook: GatherHook) -> None:
+        self._groups, self.comm, self._gather_hook = groups, groups.world, gather_hook
+        self._repeats = groups.same_data.world_size  # until the user has been told of them
 
     def _tell_of_repeats(self, call: str) -> None:
         repeats, self._repeats = self._repeats, 1
@@ -81,6 +82,8 @@ class Collectives:
     def all_gather(self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None) -> Any:
         if self._repeats > 1 and group is None and (sync_grads or cat_dim is not None):
             self._tell_of_repeats("all_gather")
+        if sync_grads and group in (None, self._groups.data.group):
+            self._groups.mixes_gradients = True
         is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
         if is_usual and tree.device == self.comm.device:
             return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)

@@ -20,10 +20,12 @@ class Groups:
         model: The ranks that train one set of weights with this one, whether they hold copies or shards of it.
         gradients: Those of `data` that are in `model`. Gradients are averaged over them.
         parts: The data ranks of `gradients`.
+        mixes_gradients: A backward has gradients flow between the ranks, so all of them need one unit for their losses.
     """
 
     def __init__(self, world: Communicator) -> None:
         self.world, self.layout = world, _checked(world)
+        self.mixes_gradients = False
         data, model = self.layout.data, self.layout.model
         places = _places(data)
         self._made: dict[tuple[int, ...], Group] = {}

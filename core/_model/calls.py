@@ -15,6 +15,7 @@ from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
 from core._distributed.randomness import Randomness
 from core._distributed.shards import Shards
+from core._exact.exact import Exact
 from core._model.draws import run_in_set_up
 from core._model.marker import StepMarker
 from core._model.placement import in_layout
@@ -33,6 +34,7 @@ class Calls:
         casts: Casts,
         randomness: Randomness,
         marker: StepMarker,
+        exact: Exact | None,
     ) -> None:
         self.precision, self.casts, kind = precision, casts, type(precision)
         self._autocasts = bool(precision.autocast_dtype) or kind.autocast is not Precision.autocast
@@ -42,14 +44,14 @@ class Calls:
         self._place: Callable[[Tensor], Tensor] = strategy.place_batch
         self._wrap_method = strategy.wrap_method
         self._shards, self._randomness, self._marker = shards, randomness, marker
-        self._lazy = strategy.accelerator.lazy
+        self.exact, self._lazy = exact, strategy.accelerator.lazy
         self._attends = self._lazy or strategy.environment.world_size > 1
         self._converts = bool(precision.dtype or self.layout) or kind.convert_input is not Precision.convert_input
         self._moves = strategy.device.type != "cpu"
         self.moves_batches = (
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
-        self.follows_steps = self._lazy or self._autocasts
+        self.follows_steps = self._lazy or self._autocasts or exact is not None
         self.is_closed = False
         # The layers above listen here.
         self.on_inputs: Callable[[Any], None] | None = None
@@ -57,7 +59,7 @@ class Calls:
 
     def close(self) -> None:
         """The models are back on the CPU, and stay usable there. Sharded ones stay where they are."""
-        self.on_inputs = self.on_zero_grad = None
+        self.on_inputs = self.on_zero_grad = self.exact = None
         self._randomness.shared, self.is_closed = False, True
         if not self._shards.in_use:
             self._accelerator, self._device = Accelerator(), torch.device("cpu")
@@ -66,6 +68,8 @@ class Calls:
     def stepped(self) -> None:
         if self._lazy:
             self._marker.stepped()
+        if self.exact:
+            self.exact.stepped()
         if self._autocasts:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
 
@@ -97,13 +101,17 @@ class Calls:
 
     def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         method = self._wrap_method(model, name, method)
-        in_set_up = not torch.compiler.is_compiling() and self._randomness.shared and name != "forward"
+        is_early = self._randomness.shared or (self.exact and not self.exact.has_begun)
+        in_set_up = not torch.compiler.is_compiling() and is_early and name != "forward"
         if not in_set_up or any(isinstance(leaf, Tensor) for leaf in flatten((args, kwargs))):
-            return self.call(method, args, kwargs)
-        run = functools.partial(self.call, method, args, kwargs, parts=False)
-        return run_in_set_up(run, name, model, self._randomness, self._shards)
+            return self.call(model, method, args, kwargs)
+        run = functools.partial(self.call, model, method, args, kwargs, parts=False)
+        return run_in_set_up(run, name, model, self._randomness, self._shards) if self._randomness.shared else run()
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, parts: bool = True) -> Any:
+    def call(self, model: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, parts: bool = True) -> Any:
+        """A method that may be giving the weights their values `parts` no random streams."""
+        if self.exact and parts:
+            function = functools.partial(self.exact.call, model, function)
         if self._attends and not torch.compiler.is_compiling():
             if parts:
                 self._randomness.part()

@@ -56,6 +56,8 @@ class Preparation:
         if is_prepared(model):  # by a runtime that has been closed, or a copy of a prepared model
             model = unwrap(model)
         forward = module = unwrap(model)
+        if self._calls.exact:
+            self._calls.exact.agree_on_seed()
         self._check_alike(list(_named_tensors(module)), type(module).__name__)
         adopted = self._sharded_by_user(module, plan)
         with self.placement.replacing(module):

@@ -29,9 +29,9 @@ class SameData:
         self.is_paused = False  # a rank may call a model alone
         self._compare = torch.compiler.disable(self._compare_inputs)
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, model: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._compare((args, kwargs))
-        return self._calls.call(function, args, kwargs)
+        return self._calls.call(model, function, args, kwargs)
 
     def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._compare((args, kwargs))

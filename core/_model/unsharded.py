@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from core._contracts.errors import CoreError, warn
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import Randomness
+from core._exact.exact import Exact
 from core._model.marker import StepMarker
 from core._model.models import Models
 from core._model.placement import slots
@@ -43,10 +44,16 @@ class _Weight:
 
 class Unsharded:
     def __init__(
-        self, comm: Communicator, models: Models, randomness: Randomness, marker: StepMarker, same_data: SameData | None
+        self,
+        comm: Communicator,
+        models: Models,
+        randomness: Randomness,
+        marker: StepMarker,
+        same_data: SameData | None,
+        exact: Exact | None,
     ) -> None:
         self._comm, self._known, self._shards, self._randomness = comm, models, models.shards, randomness
-        self._marker, self._same_data = marker, same_data
+        self._marker, self._same_data, self._exact = marker, same_data, exact
         self.models: list[nn.Module] = []  # that are unsharded now
 
     @contextmanager
@@ -82,6 +89,8 @@ class Unsharded:
         self.models = models
         if self._same_data:
             self._same_data.is_paused = bool(models)
+        if self._exact:
+            self._exact.is_alone = bool(models)
 
     def _gather(self, model: nn.Module, undo: ExitStack) -> list[_Weight]:
         synced = set(map(id, self._known.synced_buffers(model.modules())))

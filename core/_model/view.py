@@ -19,7 +19,7 @@ from core._utils import compat
 
 
 class Caller(Protocol):
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def call(self, model: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
     def call_method(self, model: nn.Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
@@ -41,7 +41,7 @@ class Prepared:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
-        return kind._core_caller.call(kind._core_forward, args, kwargs)
+        return kind._core_caller.call(kind._core_module, kind._core_forward, args, kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         kind = type(self)

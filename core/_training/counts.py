@@ -21,6 +21,7 @@ from torch import Tensor
 from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards, gradients_of
+from core._utils.graphs import nodes_of
 
 _LIMIT = 2**40
 _CURE = "Give the number of samples or tokens that the loss is the mean of, such as (labels != -100).sum()."
@@ -170,15 +171,6 @@ def only_finite(loss: Tensor, weight: float | Tensor) -> Iterator[None]:
             if is_zero is True or not node.next_functions or isinstance(node, torch.autograd.function.FunctionCtx):
                 hooks.enter_context(node.register_prehook(clean_all))
         yield
-
-
-def nodes_of(loss: Tensor) -> set[Any]:
-    nodes, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return nodes
 
 
 def _cleaned(gradient: Tensor, is_zero: bool | Tensor) -> Tensor:

@@ -15,11 +15,12 @@ from core._distributed.layout import Groups
 from core._distributed.shards import clip_factor, gradients_of
 from core._model.models import Models
 from core._model.precision import HALVES
-from core._training.counts import Count, Counter, nodes_of, only_finite
+from core._training.counts import Count, Counter, only_finite
 from core._training.reducer import GradientReducer, Owners
 from core._training.scaling import LossScale
 from core._training.sets import GradientSet, Members, Sets, Stage, stamps_of
 from core._utils.checksums import is_due
+from core._utils.graphs import nodes_of
 
 _EMPTY = Stage.EMPTY  # looking up an enum's member takes as long as a call
 
@@ -32,7 +33,7 @@ class Gradients:
     """
 
     def __init__(self, groups: Groups, models: Models, tracker: BatchTracker, first_scale: float | None) -> None:
-        comm = groups.model
+        self._groups, comm = groups, groups.model
         self._comm, self._models, self._tracker, self._shards = comm, models, tracker, models.shards
         self._lazy = comm.strategy.accelerator.lazy
         self.loss_scale = LossScale(first_scale) if first_scale else None
@@ -142,7 +143,7 @@ class Gradients:
             self._open_counts(sets)
             number = count if isinstance(count, Tensor) else self.counter.number(count)
             counted, stepped = [(one.count, sets[one]) for one in sets], [at for at, one in enumerate(sets) if one.size]
-            self.unshared = is_silent and reducer is not None
+            self.unshared = is_silent and reducer is not None and not self._groups.mixes_gradients
             with self.counter.adding(counted, stepped, number, not self.unshared) as share, only_finite(loss, count):
                 self._run(loss, share, kwargs, owners, sets)
         self._mark(sets, is_local=bool(reducer and reducer.is_paused))

@@ -53,7 +53,7 @@ class Training:
         self._closure: GlobalClosure | None = None
         # Until gradients are reduced, scaled or counted, they are torch's business alone.
         self._manages = False
-        if groups.world.world_size > 1 or gradients.loss_scale:
+        if groups.world.world_size > 1 or gradients.loss_scale or calls.exact:
             self.manage()
 
     def manage(self) -> None:
@@ -124,6 +124,8 @@ class Training:
         if not self._manages:
             loss.backward(**kwargs)
             return
+        if self._calls.exact:
+            self._calls.exact.look_for_outside_draws()
         self._randomness.part()
         weight = self._gradients.backward(loss, count, kwargs)
         if self._closure:

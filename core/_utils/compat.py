@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -68,6 +69,16 @@ def loads_in_its_own_way(module: nn.Module) -> bool:
 
 def writes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
+
+
+def operator_name(operation: Any) -> str:
+    """Without its namespace and its overload."""
+    return str(operation._schema.name).partition("::")[2]
+
+
+@functools.cache
+def argument_names(operation: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in operation._schema.arguments)
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:

@@ -100,3 +100,9 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def positions() -> tuple[int, ...]:
+    """A number for each of the host's generators, which changes with every draw."""
+    python, (_, keys, position, *_), cpu = host_state()
+    return hash(python), hash((keys.tobytes(), position)), hash(cpu.numpy().tobytes())

@@ -1,8 +1,6 @@
 """`rt.unsharded`, and the libraries that need whole weights."""
 
-import importlib.metadata
 import pickle
-import runpy
 import tempfile
 from copy import deepcopy
 
@@ -126,9 +124,9 @@ def test_a_lora_trains_and_is_merged(rt, who):
 
 @ranks.case(each=[{"plan": None}, {"plan": "whole"}], strategy="fsdp")
 def test_timms_moving_average_follows_a_model_with_batch_norm(rt, plan):
-    # timm's package imports torchvision, which has no build for every torch. This file needs torch alone.
-    file = importlib.metadata.distribution("timm").locate_file("timm/utils/model_ema.py")
-    ModelEmaV3 = runpy.run_path(str(file))["ModelEmaV3"]
+    from vision import timm
+
+    ModelEmaV3 = timm.utils.ModelEmaV3
     torch.manual_seed(0)
     reference = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).double()
     model, (x, y) = deepcopy(reference), regression(4).tensors

@@ -52,7 +52,8 @@ _ON_PARTS = (
 """)
 )
 # These treat each index of their leading dimensions alone, such as each head.
-_BY_HEAD = {"scaled_dot_product_attention", "matmul"}
+_ATTENTION = "scaled_dot_product_attention"
+_BY_HEAD = {_ATTENTION, "matmul"}
 
 
 @functools.cache
@@ -75,6 +76,13 @@ def _mapped(function: Callable[[Tensor], Any], args: Any, kwargs: dict[str, Any]
         return function(value) if isinstance(value, Tensor) else value
 
     return visit(args), {key: visit(value) for key, value in kwargs.items()}
+
+
+def _drops(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name == _ATTENTION:
+        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
+    given = dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
+    return bool(name == "dropout" and given.get("p", 0.5) and given.get("training", given.get("train", True)))
 
 
 class Region(TorchFunctionMode):
@@ -156,6 +164,8 @@ class Region(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "cat" and args and args[0][0].shape == (0,):  # a cache of keys starts so, and DTensor refuses it
             args = (args[0][1:], *args[1:])
+        if self._strategy.config.exact and _drops(name, args, kwargs):
+            return self._on_whole(function, args, kwargs)  # a mask follows from each element's place in the whole
         if name in _BY_HEAD and (dim := self._head_dimension(tensors)):
             return self._by_head(function, args, kwargs, dim)
         if name == "dropout" and args and args[0] is split[0] and isinstance(split[0].placements[0], Shard):
@@ -225,19 +235,19 @@ class Region(TorchFunctionMode):
             return shared.to_local(grad_placements=[Partial()])
 
         args, kwargs = _mapped(own_heads, args, kwargs)
-        with self._own_draws(bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))):
+        with self._own_draws(_drops(function.__name__, args, kwargs)):
             result = function(*args, **kwargs)
         return DTensor.from_local(result, self._mesh, [Shard(result.dim() + dim)], run_check=False)
 
     def _dropout(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        tensor, given = args[0], dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
-        if not given.get("p", 0.5) or not given.get("training", given.get("train", True)):
+        tensor = args[0]
+        if not _drops("dropout", args, kwargs):
             return tensor  # type: ignore[no-any-return]
         with self._own_draws(True):
             local = function(tensor.to_local().clone(), *args[1:], **kwargs).contiguous()
         stride = torch.empty(tensor.shape, device="meta").stride()
         result = DTensor.from_local(local, self._mesh, tensor.placements, shape=tensor.shape, stride=stride)
-        return tensor.copy_(result) if given.get("inplace") else result
+        return tensor.copy_(result) if kwargs.get("inplace") else result
 
     @contextmanager
     def _own_draws(self, draws: bool) -> Iterator[None]:

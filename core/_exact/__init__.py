@@ -1,0 +1,1 @@
+"""`exact=True`: random draws and batch statistics that do not depend on the ranks."""

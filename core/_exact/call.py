@@ -1,0 +1,237 @@
+"""One call of a prepared model under `exact`, and its repetition by activation checkpointing.
+
+During the call, torch's CPU generator has the same seed on all ranks, and each random operator takes one key from it.
+Checkpointing puts that generator back before it repeats a part of the forward, so the same keys come again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from attrs import define, field
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from core._contracts.errors import CoreError
+from core._distributed.communicator import Communicator
+from core._distributed.randomness import shared_by_threads
+from core._distributed.shards import Shards
+from core._exact import noise, norms, operators
+from core._exact.axes import Axes, Axis, Kind, Tag, tensors_in
+from core._exact.notices import BY_SAMPLE, Notices, name_of, running_module
+from core._utils import compat
+from core._utils.seeds import derive
+
+
+@define(eq=False)
+class Rows:
+    """This rank's samples of one global batch.
+
+    Attributes:
+        source: What tells this batch's pass from others, on any layout.
+        start: The number of the global batch's first sample.
+        first: That of this rank's first.
+        count: How many it has. `None` if no loader has said so: then all ranks are taken to have equally many.
+        is_split: The other ranks have other samples.
+    """
+
+    source: object = None
+    start: int = 0
+    first: int = 0
+    count: int | None = None
+    is_filler: bool = False
+    is_split: bool = True
+    calls: tuple[int, int] = (0, 0)  # a step, and how many calls have drawn for these samples in it
+
+
+@define(eq=False)
+class Call:
+    """Attributes:
+    comm: The ranks whose samples batch norm covers, if there are others.
+    drawn: By each draw's key, the key of its bits and where its samples lie.
+    is_repeated: A part that draws or normalizes may run again in the backward.
+    """
+
+    model: nn.Module
+    seed: int
+    rows: Rows
+    shards: Shards
+    world: Communicator
+    comm: Communicator | None
+    notices: Notices
+    axes: Axes | None = None
+    drawn: dict[int, tuple[int, noise.Samples | None]] = field(factory=dict)
+    has_normalized: bool = False
+    is_repeated: bool = False
+    needs_gradients: bool = field(factory=torch.is_grad_enabled)
+    _input_dim: int = 0
+
+    def find_samples(self, inputs: Sequence[Tensor]) -> None:
+        self.axes = axes = Axes(count := self.rows.count or 0)
+        for tensor in inputs:
+            dims = [dim for dim, size in enumerate(tensor.shape) if size == count]
+            if count > 1 and dims[:2] == [0, 1] and tensor.stride(0) >= tensor.stride(1) and self._is_sequence_first():
+                axes[tensor] = Kind.LOST
+            elif dims:
+                self._input_dim = max(dims[:2], key=tensor.stride) if dims[:2] == [0, 1] else dims[0]
+                axes[tensor] = Axis(self._input_dim if count > 1 else 0)
+        if not any(isinstance(axes[each], Axis) for each in inputs):
+            for tensor in inputs:
+                axes[tensor] = Kind.LOST
+
+    def _is_sequence_first(self) -> bool:
+        return any(vars(each).get("batch_first") is False for each in self.model.modules())
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with ExitStack() as modes:
+            if self.comm or self.world.device.type != "cpu":
+                modes.enter_context(_Functions(self))
+            modes.enter_context(_Operators(self))
+            yield
+
+    def tell(self, fact: str, cure: str, module: nn.Module | None = None) -> None:
+        module = running_module(self.model) if module is None else module
+        self.notices.tell(f"{name_of(module, self.model)} {fact}", cure)
+
+    def look_for_checkpointing(self) -> None:
+        """The reentrant kind runs its first forward without gradients, and the other hooks into what autograd saves."""
+        if self.is_repeated or not self.needs_gradients:
+            return
+        try:
+            with torch.autograd.graph.disable_saved_tensors_hooks(""):
+                self.is_repeated = not torch.is_grad_enabled()
+        except RuntimeError:
+            self.is_repeated = True
+
+    def draw(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, given = (
+            compat.operator_name(operator),
+            dict(zip(compat.argument_names(operator), args, strict=False)) | kwargs,
+        )
+        if operators.is_idle(given) or ("attention" in name and "dropout_p" not in given):
+            return operator(*args, **kwargs)
+        if given.get("generator") is not None:
+            self.tell("draws from a generator of its own", "Leave out generator=.")
+            return operator(*args, **kwargs)
+        self.look_for_checkpointing()
+        key = self._next_key()
+        if not operators.is_known(name, given) or "out" in given:
+            self.tell(f"draws with {name}", "Build that from rand, randn, randint, bernoulli or exponential_.")
+            return self._draw_apart(key, functools.partial(operator, *args, **kwargs))
+        blank = operators.blank_for(name, given)
+        if key not in self.drawn:
+            self.drawn[key] = self._place(key, blank, [blank, *tensors_in(args)])
+        own_key, samples = self.drawn[key]
+        accelerator = self.world.strategy.accelerator
+        move = accelerator.transfer if blank.device == self.world.device else Tensor.to
+        bits = noise.bits(own_key, blank.shape, samples, lambda words: move(words, blank.device))
+        result = operators.draw(name, given, blank, bits, self.shards.fill)
+        if self.axes is not None and name != "multinomial":
+            for output in tensors_in([result]):
+                self.axes[output] = self.axes[blank]
+        return result
+
+    def _next_key(self) -> int:
+        if not self.world.strategy.ranks_share_process:
+            return int(torch.randint(2**62, (), device="cpu"))
+        if self.axes is None:
+            raise CoreError(
+                "exact=True cannot repeat a draw under activation checkpointing: "
+                f"{shared_by_threads(self.world.strategy)}."
+            )
+        return derive(self.seed, len(self.drawn))
+
+    def _draw_apart(self, key: int, run: Callable[[], Any]) -> Any:
+        """How much it takes from the generator may differ by rank, which must not shift the later keys."""
+        self.drawn[key], state = (key, None), torch.get_rng_state()
+        torch.default_generator.manual_seed(derive(key, self.rows.first))
+        try:
+            return run()
+        finally:
+            torch.set_rng_state(state)
+
+    def _place(self, key: int, blank: Tensor, operands: Sequence[Tensor]) -> tuple[int, noise.Samples | None]:
+        rows, tag = self.rows, self._tag_of(blank, operands)
+        if self.axes is not None:
+            self.axes[blank] = tag
+        if isinstance(tag, Axis) and rows.count:
+            return key, noise.Samples(tag.dim, tag.outer, rows.count, rows.first)
+        if tag is Kind.WEIGHTS:
+            return derive(key, rows.start), None
+        self.tell("draws random numbers that cannot be tied to their samples", BY_SAMPLE)
+        return derive(key, "apart", rows.first), None
+
+    def _tag_of(self, blank: Tensor, operands: Sequence[Tensor]) -> Tag:
+        """`WEIGHTS` for any draw that is the same for all samples."""
+        if self.axes is None:  # the backward itself draws
+            return Kind.LOST
+        tags = [self.axes[each] for each in operands if each.shape == blank.shape]
+        if known := next(filter(None, tags), None):
+            return Kind.LOST if isinstance(known, Axis) and known.dim >= blank.dim() else known
+        if dims := [dim for dim, size in enumerate(blank.shape) if size == self.rows.count]:
+            dim = self._input_dim if self._input_dim in dims else dims[0]
+            return Axis(dim, guessed_in=running_module(self.model))
+        sizes = {size for each in running_module(self.model).parameters() for size in each.shape}
+        is_for_all = blank.numel() == 1 or blank.shape[0] == 1 or sizes >= set(blank.shape) - {1}
+        return Kind.WEIGHTS if is_for_all and (self.rows.count or blank.numel() == 1) else Kind.LOST
+
+
+class _Operators(compat.TorchDispatchMode):
+    def __init__(self, call: Call) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._call = call
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        call, kwargs = self._call, kwargs or {}
+        if _draws(operator):
+            result = call.draw(operator, args, kwargs)
+            if call.axes is not None and not any(call.axes[each] for each in tensors_in([result])):
+                call.axes.follow(operator, args, kwargs, result)
+            return result
+        result = operator(*args, **kwargs)
+        if call.axes is not None:
+            call.axes.follow(operator, args, kwargs, result)
+        return result
+
+
+@functools.cache
+def _draws(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags and "backward" not in operator.__name__
+
+
+class _Functions(TorchFunctionMode):
+    """For what has to change above autograd."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        call, kwargs = self._call, kwargs or {}
+        if function is F.batch_norm or function is torch.batch_norm:
+            names = _NORM_ARGUMENTS if function is F.batch_norm else _KERNEL_ARGUMENTS
+            given = dict(zip(names, args, strict=False)) | kwargs
+            if call.comm and given.get("training"):
+                call.look_for_checkpointing()
+                call.has_normalized = True
+                given.pop("cudnn_enabled", None)
+                return norms.batch_norm(call.comm, call.rows.is_filler, **given)
+        elif function is F.instance_norm:
+            if kwargs.get("running_mean") is not None and kwargs.get("use_input_stats"):
+                call.tell("keeps running statistics of this rank's samples", "Set track_running_stats=False.")
+        elif (at := _DROPOUT_AT.get(function)) and kwargs.get("dropout_p", args[at] if at < len(args) else 0):
+            with sdpa_kernel(SDPBackend.MATH):  # a fused kernel draws inside itself
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
+_KERNEL_ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+_DROPOUT_AT: dict[Any, int] = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}

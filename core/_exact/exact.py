@@ -1,0 +1,203 @@
+"""Give each call of a prepared model its seed and its samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from core._distributed.layout import Groups
+from core._distributed.objects import broadcast_object
+from core._distributed.shards import Shards
+from core._exact.call import Call, Rows
+from core._exact.notices import Notices
+from core._utils.checksums import is_due
+from core._utils.graphs import nodes_of
+from core._utils.seeds import derive, positions
+from core._utils.trees import flatten
+
+_MOST_REMEMBERED = 1024
+
+
+@attrs.frozen
+class _Earlier:
+    seed: int
+    rows: Rows
+    state: Tensor  # of the script's generator, after the call
+
+
+class Exact:
+    """A call's seed follows from the run's, the step, the loader's pass, and the calls that have drawn for its batch.
+
+    Attributes:
+        has_begun: There has been a batch or a call, so a method that takes no tensor is no longer a part of the set-up.
+        is_alone: A rank may call a model by itself.
+    """
+
+    def __init__(self, groups: Groups, shards: Shards) -> None:
+        self._groups, self._shards, self._strategy = groups, shards, groups.world.strategy
+        self._seed, self._steps = self._strategy.config.seed, 0
+        self._threads = self._strategy.ranks_share_process
+        self._watches = groups.data.world_size > 1 and not self._threads
+        self.notices = Notices(groups.gradients, matters=groups.data.world_size > 1)
+        self._batches: dict[object, Rows] = {}  # the current one of each pass, the latest last
+        self._left: object = None  # a pass that was left before its end
+        self._unknown = Rows()
+        self._earlier: dict[int, _Earlier] = {}  # by where the script's generator stood before the call
+        self._running: Call | None = None
+        self._mark: tuple[int, ...] | None = None
+        self.is_alone = self.has_begun = False
+        self.call = torch.compiler.disable(self._call)
+
+    def agree_on_seed(self) -> None:
+        """It is a collective."""
+        if self._seed is None:
+            self._seed = broadcast_object(self._groups.world, torch.initial_seed())
+
+    def hand_out(self, of_pass: object, source: object, start: int, sizes: Sequence[int], is_split: bool) -> None:
+        rank = self._groups.data.rank if is_split else 0
+        for each in (of_pass, self._left):
+            self._batches.pop(each, None)
+        self._batches[of_pass] = Rows(
+            source, start, start + sum(sizes[:rank]), sizes[rank] or 1, not sizes[rank], is_split
+        )
+        self.has_begun = True
+        self.watch()
+
+    def end_pass(self, of_pass: object, exhausted: bool) -> None:
+        """A script may still use the batch of a pass that it has left, as after `next(iter(loader))`."""
+        self._batches.pop(of_pass if exhausted else self._left, None)
+        self._left, self._mark = self._left if exhausted else of_pass, None
+
+    def stepped(self) -> None:
+        """It is a collective."""
+        self._steps += 1
+        self._earlier.clear()
+        if self._groups.gradients.world_size > 1 and (is_due(self._steps) or self._strategy.config.debug):
+            self.notices.compare()
+        self.watch()
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": self._seed, "steps": self._steps, "calls": self._unknown.calls}
+
+    def restore(self, state: Mapping[str, Any] | None) -> None:
+        if state:
+            self._seed, self._steps, self._unknown.calls = state["seed"], state["steps"], state["calls"]
+        self._earlier.clear()
+        self._mark = None
+
+    def watch(self) -> None:
+        """From here to the backward, the script's own draws would differ by rank."""
+        self._mark = self._positions() if self._watches else None
+
+    def _positions(self) -> tuple[int, ...]:
+        accelerator = self._strategy.accelerator
+        state = None if accelerator.lazy else accelerator.get_rng_state(self._strategy.device)
+        return *positions(), hash(None if state is None else state.numpy().tobytes())
+
+    def look_for_outside_draws(self) -> None:
+        if self._mark and self._mark != self._positions():
+            self.notices.tell(
+                "The training loop draws random numbers outside the model's call",
+                "Draw with torch in the forward or another method of a prepared model, or in the dataset. For a number "
+                "that all ranks share, use a seeded generator of your own.",
+            )
+
+    def _call(self, model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._running and (self._threads or torch.initial_seed() == self._running.seed):
+            return function(*args, **kwargs)
+        self.has_begun = True
+        if torch.is_grad_enabled():
+            self.look_for_outside_draws()
+        inputs = [each for each in flatten((args, kwargs)) if isinstance(each, Tensor) and not each.is_nested]
+        batch, host, state = self._batch_of(inputs), positions(), torch.get_rng_state()
+        calls = batch.calls[1] if batch.calls[0] == self._steps else 0
+        # A script that has put the generator back, as for a second pass with the same masks, gets the same draws.
+        earlier = found if (found := self._earlier.get(host[2])) and _fits(found.rows, inputs) else None
+        seed = earlier.seed if earlier else derive(self._seed, self._steps, batch.source, calls)
+        rows = earlier.rows if earlier else self._rows_of(batch, inputs)
+        others = self._groups.gradients.world_size > 1 and rows.is_split and not self.is_alone
+        comm = self._groups.gradients if others else None
+        call = Call(model, seed, rows, self._shards, self._groups.world, comm, self.notices)
+        call.find_samples(inputs)
+        try:
+            if not self._threads:
+                torch.default_generator.manual_seed(seed)
+            with self._running_in(call):
+                result = function(*args, **kwargs)
+        finally:
+            if not self._threads:
+                torch.set_rng_state(earlier.state if earlier else state)
+        if call.drawn and not earlier:
+            batch.calls = self._steps, calls + 1
+            self._remember(host[2], call)
+        self._finish(call, host, (calls, rows.count if batch.count is None else None))
+        if call.is_repeated:
+            self._cover_backward(call, inputs, result)
+        return result
+
+    def _remember(self, position: int, call: Call) -> None:
+        """A call that draws moves the script's generator on, as it does without `exact`."""
+        if not self._threads:
+            torch.rand((), device="cpu")
+            if len(self._earlier) >= _MOST_REMEMBERED:
+                del self._earlier[next(iter(self._earlier))]
+            self._earlier[position] = _Earlier(call.seed, call.rows, torch.get_rng_state())
+
+    def _batch_of(self, inputs: Sequence[Tensor]) -> Rows:
+        batches = list(reversed(self._batches.values()))
+        return next((each for each in batches if _fits(each, inputs)), batches[0] if batches else self._unknown)
+
+    def _rows_of(self, batch: Rows, inputs: Sequence[Tensor]) -> Rows:
+        if batch.count is not None:
+            return batch
+        count, rank = next((len(each) for each in inputs if each.dim()), 0), self._groups.data.rank
+        return attrs.evolve(batch, first=rank * (count or 1), count=count)
+
+    def _finish(self, call: Call, host: tuple[int, ...], alike: object) -> None:
+        assert call.axes is not None
+        for module in call.axes.refuted:
+            call.tell(
+                "draws in a shape that only happens to have the batch's size",
+                "Choose another batch size.",
+                module,
+            )
+        call.axes = None
+        if self._watches and host[:2] != positions()[:2]:
+            call.tell("draws from Python's or NumPy's generator", "Draw with torch.", call.model)
+        if call.drawn and call.needs_gradients and call.comm:
+            kinds = [samples is None for _, samples in call.drawn.values()]
+            self.notices.note_draws(type(call.model).__name__, (alike, kinds))
+        self._groups.mixes_gradients |= call.has_normalized and call.needs_gradients
+        if self._mark:
+            self.watch()
+
+    @contextmanager
+    def _running_in(self, call: Call) -> Iterator[None]:
+        outer, self._running = self._running, call
+        try:
+            with call.intercepting():
+                yield
+        finally:
+            self._running = outer
+
+    def _cover_backward(self, call: Call, inputs: Sequence[Tensor], result: Any) -> None:
+        """Any node may set the repetition off, and in any backward. Autograd gives each node the modes of its caller."""
+        entered = ExitStack()
+
+        def enter(*_: Any) -> None:
+            entered.enter_context(self._running_in(call))
+
+        outputs = [each for each in flatten(result) if isinstance(each, Tensor)]
+        for node in nodes_of(*outputs, until=[each.grad_fn for each in inputs]):
+            if node.next_functions:  # the others belong to the parameters, and outlive this graph
+                node.register_prehook(enter)
+                node.register_hook(lambda *_: entered.close())
+
+
+def _fits(rows: Rows, inputs: Sequence[Tensor]) -> bool:
+    return not inputs or any(rows.count in each.shape for each in inputs)

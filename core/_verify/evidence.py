@@ -1,0 +1,70 @@
+"""What a rank notes during one step, to compare its samples and to explain a difference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from attrs import define, field
+from torch import Tensor
+
+from core._data.batches import Batch
+from core._utils.trees import flatten
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().to("cpu", copy=True)
+    return copy if copy.layout == torch.strided else copy.to_dense()
+
+
+@define
+class Evidence:
+    """Attributes:
+    batches: For each that was trained on: how many samples this rank had, and a number for each in each tensor.
+    losses: Each backward's, with what it is a mean over.
+    outputs: By module, in the order of their first calls, a corner of what each gave for the first samples.
+    gathers: `all_gather` was given what needs gradients, without `sync_grads`.
+    """
+
+    batches: list[dict[str, Any]] = field(factory=list)
+    losses: list[tuple[Tensor, Any]] = field(factory=list)
+    outputs: dict[str, Tensor] = field(factory=dict)
+    is_counted: bool = False
+    gathers: bool = False
+
+    def note_batch(self, batch: Batch, data_rank: int) -> None:
+        rows, sums = batch.sizes[data_rank % len(batch.sizes)], []
+        for leaf in flatten(batch.content):
+            if isinstance(leaf, Tensor) and not leaf.is_nested:
+                is_by_row = rows and leaf.shape[:1] == (rows,) and not leaf.is_complex()
+                values = (
+                    on_host(leaf).double().reshape(rows, -1).nan_to_num()
+                    if is_by_row
+                    else torch.zeros(0, 0, dtype=torch.float64)
+                )
+                weights = torch.linspace(1, 2, values.shape[1], dtype=torch.float64)
+                sums.append((list(leaf.shape[1:]), values.abs() @ weights))
+        self.batches.append({"rows": rows, "sums": sums, "is_split": len(batch.sizes) > 1})
+
+    def note_output(self, name: str, output: Any) -> None:
+        found = [
+            each for each in flatten(output) if isinstance(each, Tensor) and each.is_floating_point() and each.dim()
+        ]
+        if (
+            found
+            and not hasattr(first := found[0], "device_mesh")
+            and first.layout == torch.strided
+            and not first.is_nested
+        ):
+            self.outputs[name] = first.detach()[(*[slice(2)] * (first.dim() - 1), slice(1024))].clone()
+
+    def summary(self) -> dict[str, Any]:
+        weighed = [(float(on_host(loss).double().mean()), float(weight)) for loss, weight in self.losses]
+        return {
+            "batches": self.batches,
+            "loss": sum(loss * weight for loss, weight in weighed if weight),
+            "weight": sum(weight for _, weight in weighed),
+            "outputs": {name: on_host(each) for name, each in self.outputs.items()},
+            "is_counted": self.is_counted,
+            "gathers": self.gathers,
+        }

@@ -1,0 +1,177 @@
+"""The script as one process on the CPU, with the global batch. It judges the run under test."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import BatchSampler
+
+from core._contracts.config import PRECISIONS
+from core._contracts.hookspecs import hookimpl
+from core._contracts.strategy import Strategy
+from core._contracts.values import Layout, Offer, StepResult
+from core._data.loader import Loader
+from core._model.placement import parameters_of
+from core._utils.trees import map_tree
+from core._verify import causes, errors
+from core._verify.evidence import on_host
+from core._verify.watched import Side, gradients_in, rates_of
+
+_DOING = {"start": "makes a Runtime", "prepare": "calls prepare", "end": "has ended"}
+
+
+class _GlobalBatch:
+    """A plugin, whose strategy reads the batches of all replicas on one device."""
+
+    def __init__(self, replicas: int) -> None:
+        self._replicas = replicas
+
+    @hookimpl
+    def make_strategy(self, config: Any, accelerator: Any, environment: Any) -> Offer:
+        layout = Layout(data=[0], model=[0], batches_per_rank=self._replicas)
+
+        class Alone(Strategy):
+            def layout(self) -> Layout:
+                return layout
+
+        return Offer("reference", -1, lambda: Alone(config, accelerator, environment))
+
+
+class Reference(Side):
+    _run: dict[str, Any]  # the other's settings
+    _next: dict[str, Any] | None = None
+    _row: dict[str, Any] = {}  # noqa: RUF012
+    _has_dropped_gradient = False
+
+    def _peek(self) -> dict[str, Any]:
+        self._next = self._next or self.channel.receive()
+        return self._next
+
+    def _receive(self, kind: str) -> dict[str, Any]:
+        message, self._next = self._peek(), None
+        if message["kind"] != kind:
+            theirs, ours = (_DOING.get(each, "makes a step") for each in (message["kind"], kind))
+            self._differ("steps", None, causes.other_path(theirs, ours))
+        return message
+
+    def _differ(self, name: str, error: float | None, cause: str) -> NoReturn:
+        error = error if error is not None and error < torch.inf else None
+        difference = {"step": self.step, "name": name, "error": error, "likely_cause": cause}
+        self.channel.report({**self._row, "step": self.step, "difference": difference})
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(0)  # the script must not catch it
+
+    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        run = self._run = self._receive("start")
+        # Where float16 overflows depends on the layout, so the other run says which steps to skip.
+        is_here = run["precision"] != "16-mixed" and (run["precision"] in PRECISIONS or run["accelerator"] == "cpu")
+        return {
+            **given,
+            **{"accelerator": "cpu", "strategy": "reference", "environment": "local", "devices": 1, "mesh": None},
+            **{name: run[name] for name in ("seed", "memory_format")},
+            "precision": run["precision"] if is_here else "32",
+            "plugins": [*(given.get("plugins") or ()), _GlobalBatch(run["replicas"])],
+        }
+
+    def begin(self) -> None:
+        self.channel.report({"run": self._run})
+
+    def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
+        if not models and not loaders:
+            return
+        message = self._receive("prepare")
+        for loader, size in zip(loaders, message["sizes"], strict=False):
+            if size and type(loader.batch_sampler) is BatchSampler:  # the script may have divided it by the ranks
+                loader.batch_sampler.batch_size = size
+        for name, tensor in self.tensors(models):
+            if (theirs := message["weights"].get(name)) is None or theirs.shape != tensor.shape:
+                self._differ(name, None, causes.OTHER_MODEL)
+            _take(tensor, theirs)
+
+    def gathered(self, result: Any) -> Any:
+        """`all_gather` drops the gradient here too, so the runs may agree. Plain PyTorch would have had no gather."""
+        step = self.step
+
+        def note(gradient: Tensor) -> None:
+            self._has_dropped_gradient |= step == self.step and bool(gradient.any())
+
+        def listening(leaf: Tensor) -> Tensor:
+            if not leaf.is_floating_point():
+                return leaf
+            (leaf := leaf.detach().requires_grad_()).register_hook(note)
+            return leaf.clone()
+
+        if self._run["parts"] == 1:
+            return result
+        if not isinstance(vars(Tensor).get("numpy"), functools.partialmethod):  # the script expects no gradient
+            Tensor.numpy = functools.partialmethod(lambda *a, plain=Tensor.numpy, **_: plain(*a, force=True))  # type: ignore[method-assign,assignment]
+        return map_tree(listening, result)
+
+    def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
+        if self._peek()["kind"] != "skipped":
+            return run()
+        self._receive("skipped")
+        self.channel.report({"step": self.step, "skipped": True})
+        self.next_step()
+        return StepResult(skipped=True)
+
+    def _names_in(self, optimizer: Optimizer) -> list[str]:
+        names = {id(each): name for name, each in reversed(list(self.tensors()))}
+        return [names.get(id(each), f"parameter {at}") for at, each in enumerate(parameters_of(optimizer))]
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        message, parameters, names = self._receive("gradients"), parameters_of(optimizer), self._names_in(optimizer)
+        self._tolerance = errors.tolerance_of(self._run["precision"], parameters)
+        step = causes.Step(self._run, message["ranks"], self.evidence.summary(), self._tolerance)
+        self._row = {"samples": step.samples, "loss": step.losses}
+        if cause := causes.of_samples(step, message["reads_unprepared"]):
+            self._differ("samples", None, cause)
+        ours = [None if each is None else on_host(each) for each in gradients_in(optimizer)]
+        if not errors.fit(message["gradients"], parameters):
+            self._differ("parameters", None, causes.OTHER_MODEL)
+        found = errors.relative(message["gradients"], ours)
+        worst, error = errors.largest(names, found.errors)
+        self._row["gradients"] = error
+        if self._has_dropped_gradient:
+            self._differ(worst if error > self._tolerance.each else "all_gather", error, causes.GATHER)
+        if error > self._tolerance.each or found.least > self._tolerance.closest:
+            self._differ(worst, error, causes.of_gradients(step, found.scale))
+        for parameter, theirs in zip(parameters, message["gradients"], strict=True):
+            if parameter.grad is not None and theirs is not None and not parameter.grad.is_sparse:
+                _take(parameter.grad, theirs)
+        self._before_update = [on_host(each) for each in parameters]
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        message, parameters, buffers = self._receive("weights"), parameters_of(optimizer), self.buffers()
+        found = map(errors.of_update, message["weights"], parameters, self._before_update)
+        worst, error = errors.largest(self._names_in(optimizer), list(found))
+        self._row["weights"], rates = error, list(zip(message["rates"], rates_of(optimizer), strict=False))
+        if cause := causes.of_rates(self._run, rates):
+            self._differ(worst, error, cause)
+        if error > self._tolerance.update:
+            self._differ(worst, error, causes.of_update(self._run, type(optimizer).__name__))
+        theirs = [message["buffers"].get(name) for name in buffers]
+        if errors.fit(theirs, list(buffers.values())):  # a cache may have the size of a rank's batch
+            worst, error = errors.largest(list(buffers), errors.relative(theirs, list(buffers.values())).errors)
+            if error > self._tolerance.each:
+                self._differ(worst, error, causes.BUFFER)
+            for buffer, each in zip(buffers.values(), theirs, strict=True):
+                _take(buffer, each)
+        for parameter, each in zip(parameters, message["weights"], strict=True):
+            _take(parameter, each)
+        self.channel.report({**self._row, "step": self.step})
+        self._row, self._before_update = {}, []
+        self.next_step()
+
+
+def _take(tensor: Tensor, theirs: Tensor | None) -> None:
+    if theirs is not None:
+        tensor.data.copy_(theirs)

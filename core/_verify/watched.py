@@ -1,0 +1,207 @@
+"""A `Runtime` that shows a `Side` what the script does, and what both sides have in common."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from core._checkpoint.parts import Parts
+from core._checkpoint.weights import weights_of
+from core._contracts.values import Group, StepResult
+from core._data.batches import Batch
+from core._data.loader import Loader
+from core._model.placement import parameters_of
+from core._runtime import Runtime
+from core._utils.seeds import derive
+from core._utils.trees import flatten
+from core._verify.channel import Channel
+from core._verify.evidence import Evidence
+
+
+class Side:
+    """One rank of one of the two runs. It outlives a Runtime, since a script may make several."""
+
+    parts: Parts
+
+    def __init__(self, channel: Channel, steps: int) -> None:
+        self.channel, self.last_step, self.step = channel, steps, 1
+        self.evidence, self.saved = Evidence(), dict[str, str]()
+        self.stepping: Optimizer | None = None
+        self._batches: list[Batch] = []
+        self._rows = 1
+        self._names: dict[int, str] = {}
+        self._hooked = WeakSet[Optimizer]()
+        self._thread = threading.get_ident()
+
+    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """For the Runtime, in place of the script's."""
+        raise NotImplementedError
+
+    def begin(self) -> None:
+        """The Runtime is there."""
+
+    def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
+        raise NotImplementedError
+
+    def gathered(self, result: Any) -> Any:
+        """From tensors that need gradients, without `sync_grads`."""
+        return result
+
+    def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
+        raise NotImplementedError
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are reduced, unscaled and clipped."""
+        raise NotImplementedError
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        raise NotImplementedError
+
+    def attach(self, parts: Parts, hooks: ExitStack) -> None:
+        self.parts, parts.loaders.on_batch = parts, self._note_batch
+        hooks.enter_context(register_optimizer_step_pre_hook(self._meet))
+        if parts.comm.rank == 0:
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+            hooks.enter_context(register_module_forward_hook(torch.compiler.disable(self._note_output)))
+        self.begin()
+
+    def tensors(self, models: Sequence[nn.Module] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The weights and buffers of these models, or of all, by the names that the user is shown."""
+        known = list(self.parts.models)
+        for at, model in enumerate(known):
+            if models is None or any(vars(each) is vars(model) or model in each.modules() for each in models):
+                prefix = f"{type(model).__name__.removeprefix('FSDP')}[{at}]." if at else ""
+                self._names |= {id(vars(each)): prefix + (path or "the model") for path, each in model.named_modules()}
+                for key, value in weights_of(model).items():
+                    if isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value):
+                        yield prefix + key, value
+
+    def buffers(self) -> dict[str, Tensor]:
+        own = {id(each) for model in self.parts.models for each in model.buffers()}
+        return {name: each for name, each in self.tensors() if id(each) in own}
+
+    def _note_batch(self, batch: Batch) -> None:
+        self._batches = [batch]
+
+    def use_batch(self) -> None:
+        """Only batches that a backward or a step follows are compared."""
+        if self._batches:
+            self.evidence.note_batch(self._batches.pop(), self.parts.groups.data.rank)
+            self._rows = self.evidence.batches[-1]["rows"]
+
+    def note_backward(self, loss: Tensor, count: Any) -> None:
+        self.use_batch()
+        self.evidence.losses.append((loss.detach(), self._rows if count is None or not self._rows else count))
+        self.evidence.is_counted |= count is not None
+
+    def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        name = self._names.get(id(vars(module)))
+        if name and name not in self.evidence.outputs and torch.is_grad_enabled():
+            self.evidence.note_output(name, output)
+
+    def _meet(self, optimizer: Optimizer, *_: Any) -> None:
+        """Its own hooks run after the runtime's, which reduce the gradients for a bare `optimizer.step()`."""
+        is_ours = threading.get_ident() == self._thread and optimizer in self.parts.training.optimizers
+        if is_ours and optimizer not in self._hooked:
+            self._hooked.add(optimizer)
+            optimizer.register_step_pre_hook(self._before)
+            optimizer.register_step_post_hook(self._after)
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.stepping is not None:  # it runs inside another's step
+            return None
+        self.stepping, pending = optimizer, [optimizer]
+        given: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def compare() -> None:
+            self.use_batch()
+            self.before_update(pending.pop())
+
+        def closure() -> Any:
+            loss = given()
+            if pending:
+                compare()
+            return loss
+
+        if not callable(given):
+            compare()
+            return None
+        return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.stepping is optimizer:
+            self.stepping = None
+            self.after_update(optimizer)
+
+    def next_step(self, is_over: bool = False) -> None:
+        self.evidence, self.step = Evidence(), self.step + 1
+        if is_over or self.step > self.last_step:
+            raise SystemExit(0)
+
+
+def rates_of(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def gradients_in(optimizer: Optimizer) -> list[Tensor | None]:
+    return [each.grad for each in parameters_of(optimizer)]
+
+
+def watched_runtime(make_side: Callable[[], Side]) -> type[Runtime]:
+    sides = threading.local()  # ranks may be threads
+
+    class Watched(Runtime):
+        def __init__(self, **settings: Any) -> None:
+            self._side: Side = vars(sides).get("side") or make_side()
+            sides.side, self._hooks = self._side, ExitStack()
+            super().__init__(**self._side.settings(settings) | {"exact": True})
+            self._side.attach(self._parts, self._hooks)
+
+        def prepare(self, *objects: Any, **options: Any) -> Any:
+            result = super().prepare(*objects, **options)
+            made = result if len(objects) > 1 else [result]
+            models = [each for each in made if isinstance(each, nn.Module)]
+            self._side.prepared(models, [each for each in made if isinstance(each, Loader)])
+            return result
+
+        def backward(self, loss: Tensor, count: Any = None, **kwargs: Any) -> None:
+            super().backward(loss, count, **kwargs)
+            self._side.note_backward(loss, count)
+
+        def all_gather(
+            self, tree: Any, group: Group | None = None, sync_grads: bool = False, cat_dim: Any = None
+        ) -> Any:
+            result = super().all_gather(tree, group, sync_grads, cat_dim)
+            if sync_grads or not any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
+                return result
+            self._side.evidence.gathers = True
+            return self._side.gathered(result)
+
+        def optimizer_step(self, optimizer: Optimizer, closure: Any = None, **kwargs: Any) -> StepResult:
+            step = super().optimizer_step
+            return self._side.optimizer_step(lambda: step(optimizer, closure, **kwargs))
+
+        def save(self, path: Any, state: Any, **options: Any) -> Any:
+            folder = self._side.channel.folder / f"{type(self._side).__name__}-{derive(os.fspath(path))}"
+            self._side.saved[os.fspath(path)] = instead = self.broadcast(str(folder))
+            return super().save(instead, state, **options)
+
+        def load(self, path: Any, state: Any, **options: Any) -> bool:
+            return super().load(self._side.saved.get(os.fspath(path), path), state, **options)
+
+        def _close(self, clean: bool) -> None:
+            self._hooks.close()
+            super()._close(clean)
+
+    return Watched

@@ -1,0 +1,200 @@
+"""What `exact` draws, how it normalizes, and what it says where it cannot keep its promise."""
+
+import itertools
+import random
+from copy import deepcopy
+
+import pytest
+import torch
+from support import Ranks, assert_parity, assert_same, plain_loss, regression, told, whole
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, default_collate
+
+import core
+
+ranks = Ranks(2, 3, defaults={"exact": True, "seed": 0})
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(4, dtype=torch.float64))
+
+    def forward(self, x):
+        return self.function(x * self.weight)
+
+
+@pytest.fixture
+def rt():
+    with core.Runtime(accelerator="cpu", exact=True, seed=0) as runtime:
+        yield runtime
+
+
+def assert_near_zero(values):
+    """They are to be independent, with mean 0 and variance 1."""
+    assert abs(values.double().mean()) < 4.5 / values.numel() ** 0.5
+
+
+@pytest.mark.parametrize("p", [0.01, 0.1, 0.5])
+def test_masks_have_their_rate_and_are_independent(rt, p):
+    model = rt.prepare(Calling(lambda x: torch.stack([F.dropout(x, p), F.dropout(x, p)])))
+    optimizer, steps = rt.prepare(torch.optim.SGD(model.parameters())), []
+    for _ in range(2):
+        steps.append(torch.stack([model(torch.ones(64, 32, 32, 4)).detach() for _ in range(2)]))
+        rt.optimizer_step(optimizer)
+    assert set(torch.stack(steps).unique().tolist()) == {0, 1 / (1 - p)}
+    # Its dimensions are the step, the call, the layer, the sample and three within that.
+    masks = ((torch.stack(steps) == 0).double() - p) / (p * (1 - p)) ** 0.5
+    assert_near_zero(masks)
+    for dims in (*itertools.combinations(range(7), 1), *(itertools.combinations(range(7), 2) if p > 0.01 else ())):
+        products = masks
+        for dim in dims:
+            products = products.unfold(dim, 2, 2).prod(-1)
+        assert_near_zero(products)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        torch.randn_like,
+        lambda x: x.uniform_(-2, 3),
+        lambda x: torch.normal(x, 2 * x),
+        lambda x: torch.normal(3.0, 2.0, x.shape),
+        lambda x: x.exponential_(3),
+        lambda x: torch.randint(2, 9, x.shape),
+        lambda x: torch.randint_like(x, 5),
+        lambda x: torch.bernoulli(x / 3),
+        lambda x: x.bernoulli_(),
+        lambda x: torch.rand_like(x, dtype=torch.bfloat16),
+        lambda x: torch.multinomial(x * torch.arange(4), 2)[:, 1],
+        lambda x: torch.native_dropout(x, 0.2, True)[0],
+    ],
+)
+def test_each_operator_has_torchs_distribution(rt, draw):
+    from scipy.stats import ks_2samp
+
+    with torch.no_grad():
+        ours, theirs = (each(torch.ones(20_000, 4)) for each in (rt.prepare(Calling(draw)), Calling(draw)))
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    assert ks_2samp(ours.double().flatten(), theirs.double().flatten()).statistic < 0.02
+    assert not torch.equal(ours, theirs)
+
+
+def test_a_generator_that_is_put_back_repeats_a_call(rt):
+    model, x, state = rt.prepare(Calling(F.dropout)), torch.ones(9, 4), torch.get_rng_state()
+    first, second = model(x), model(x)
+    torch.set_rng_state(state)
+    assert torch.equal(model(x), first)
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_any_backward_through_a_checkpoint_has_the_forwards_masks(rt, is_inside):
+    def part(x):
+        return F.dropout(x).square()
+
+    model = rt.prepare(Calling(lambda x: checkpoint(part, x, use_reentrant=False) if is_inside else part(x)))
+    x = torch.ones(50, 4, dtype=torch.float64, requires_grad=True)
+    output = model(x) if is_inside else checkpoint(model, x, use_reentrant=False)
+    assert_same(torch.autograd.grad(output.sum(), x)[0], 2 * output)
+
+
+def test_a_compiled_model_draws_the_same():
+    found = []
+    for wrap in (
+        lambda rt, model: rt.prepare(model),
+        lambda rt, model: torch.compile(rt.prepare(model), backend="aot_eager"),
+        lambda rt, model: rt.prepare(torch.compile(model, backend="aot_eager")),
+    ):
+        with core.Runtime(accelerator="cpu", exact=True, seed=0) as rt:
+            found.append(wrap(rt, Calling(F.dropout))(torch.ones(50, 4)))
+    assert_same(found[1:], found[:1] * 2, atol=0)
+
+
+def normed():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 1)).double()
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1)
+
+
+@ranks.case(each=[{"strategy": "ddp"}, {"strategy": "fsdp"}])
+def test_batch_norm_equals_torchs_on_the_whole_batch(rt):
+    for samples in (14, 15, 20):
+        assert_parity(rt, normed(), regression(samples), optimizer=sgd, batch=12 // rt.world_size)
+
+
+@ranks.case
+def test_batch_norm_has_a_double_backward(rt):
+    def penalized(model, x, y):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0].square().mean()
+
+    assert_parity(rt, normed(), regression(12), penalized, sgd)
+
+
+@ranks.case(each=[{"through": "batch norm"}, {"through": "all_gather"}])
+def test_gradients_that_flow_between_ranks_are_right_with_counts_under_no_sync(rt, through):
+    def outputs(model, x, gather):
+        return model(x) if through == "batch norm" else model[0](x) * gather(model[0](x)).mean()
+
+    model, optimizer, loader = rt.prepare(model := normed(), sgd(model.parameters()), DataLoader(regression(14), 3))
+    for x, y in loader:
+        with rt.no_sync(model):
+            used = outputs(model, x, lambda each: rt.all_gather(each, sync_grads=True, cat_dim=0))[y[:, 0] > -0.5]
+            rt.backward(used.square().mean(), count=len(used))
+        if through == "all_gather":
+            break
+    rt.optimizer_step(optimizer)
+    batches = list(DataLoader(regression(14), 3 * rt.world_size))[: 1 if through == "all_gather" else None]
+    reference = normed()
+    torch.cat([outputs(reference, x, lambda each: each)[y[:, 0] > -0.5] for x, y in batches]).square().mean().backward()
+    sgd(reference.parameters()).step()
+    assert_same(whole(model.state_dict()), reference.state_dict())
+
+
+@ranks.case(sizes=[2])
+def test_one_rank_may_normalize_alone_inside_unsharded(rt):
+    model, x = rt.prepare(deepcopy(reference := normed())), regression(5).tensors[0]
+    with rt.unsharded(model):
+        if rt.is_global_zero:
+            assert_same(model(x), reference(x))
+
+
+def masked(x):
+    return x + F.dropout(x[x > 0]).sum()
+
+
+UNTIED = {
+    "a mask": (masked, r"Sequential.0 (Calling) draws random numbers that cannot be tied"),
+    "two views": (lambda x: F.dropout(torch.cat([x, x])).chunk(2)[0], "cannot be tied"),
+    "a flat size": (lambda x: x * torch.rand(x.numel()).view_as(x), "cannot be tied"),
+    "a coincidence": (lambda x: x * torch.rand(4), "only happens to have the batch's size"),
+    "another operator": (lambda x: x + torch.poisson(x.detach().abs()), "(Calling) draws with poisson"),
+    "a generator": (lambda x: x + torch.rand(x.shape, generator=torch.Generator()), "generator of its own"),
+    "Python": (lambda x: x * random.random(), "Sequential draws from Python's or NumPy's"),
+    "rank 1 alone": (lambda x: F.dropout(x) if torch.distributed.get_rank() else x, "different random draws in"),
+    "the loop": (nn.Identity(), "outside the model's call"),
+    "collate_fn": (nn.Identity(), "as in collate_fn"),
+}
+
+
+@ranks.case(sizes=[2], each=[{"cause": cause} for cause in UNTIED])
+def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
+    def collate(samples):
+        return [each + (torch.rand(()) if cause == "collate_fn" else 0) for each in default_collate(samples)]
+
+    function, words = UNTIED[cause]
+    model = nn.Sequential(Calling(function), nn.Linear(4, 1).double())
+    model, optimizer, loader = rt.prepare(
+        model, sgd(model.parameters()), DataLoader(regression(24), 4, collate_fn=collate)
+    )
+    with told() as messages:
+        for x, y in loader:
+            rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
+            rt.optimizer_step(optimizer)
+    assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
