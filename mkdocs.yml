@@ -9,12 +9,14 @@ nav:
       - sharding.md
       - meshes.md
       - checkpoints.md
+      - exact.md
       - migrating.md
   - Running:
       - launching.md
       - clusters.md
       - accelerators.md
       - choosing.md
+      - verify.md
       - checking.md
       - troubleshooting.md
   - Plugins:

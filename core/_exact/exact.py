@@ -186,7 +186,7 @@ class Exact:
             self._running = outer
 
     def _cover_backward(self, call: Call, inputs: Sequence[Tensor], result: Any) -> None:
-        """Any node may set the repetition off, and in any backward. Autograd gives each node the modes of its caller."""
+        """Any node may set the repetition off, in any backward. Autograd gives each node its caller's modes."""
         entered = ExitStack()
 
         def enter(*_: Any) -> None:

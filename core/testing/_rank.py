@@ -23,7 +23,7 @@ from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._launch.jobs import launched_rank
 from core._runtime import Runtime
-from core.testing import _behaviours, _collectives, _device, _training
+from core.testing import _behaviours, _collectives, _device, _exact, _training
 from core.testing._probe import Probe
 from core.testing._report import Event
 
@@ -102,13 +102,17 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
             return journal.events
         if precision == precisions[0]:
             journal.observe(lambda rt=rt: _behaviours.system(rt))  # type: ignore[misc]
-        training = _training.CHECKS if len(set(rt.strategy.layout().model)) == 1 else _training.FOR_ANY_LAYOUT
+        trains_one_model = len(set(rt.strategy.layout().model)) == 1
+        training = _training.CHECKS if trains_one_model else _training.FOR_ANY_LAYOUT
         for check in (*_device.CHECKS, *_collectives.CHECKS, *training):
             if check.applies(precision, first=precision == precisions[0]):
                 with journal.checking(check.name, precision, check.look_at) as problems:
                     check.run(Probe(rt, problems))
         with journal.checking("teardown", precision, "Accelerator.teardown and Strategy.teardown") as problems:
             _device.teardown(Probe(rt, problems))
+        if precision == precisions[0] and trains_one_model:
+            with journal.checking("exact", precision, _exact.LOOK_AT) as problems:
+                _exact.check({**settings, "precision": precision}, problems)
     if rt.world_size == 1:
         return journal.events
     with journal.checking("speed", precisions[0], "Strategy.all_reduce and the network"):

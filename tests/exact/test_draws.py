@@ -198,3 +198,17 @@ def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
             rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
             rt.optimizer_step(optimizer)
     assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
+
+
+def test_with_it_off_one_process_trains_to_the_bit_as_plain_pytorch():
+    def trained(prepare, backward):
+        model = normed().insert(3, nn.Dropout())
+        model, optimizer = prepare(model, sgd(model.parameters()))
+        torch.manual_seed(1)
+        for x, y in DataLoader(regression(16), 4):
+            backward(plain_loss(model, x, y))
+            optimizer.step()
+        return model.state_dict(), torch.get_rng_state()
+
+    with core.Runtime(accelerator="cpu") as rt:
+        assert_same(trained(rt.prepare, rt.backward), trained(lambda *both: both, torch.Tensor.backward), atol=0)

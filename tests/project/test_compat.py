@@ -40,6 +40,11 @@ def test_dispatch_mode_and_writes_in_place():
     assert seen == [False, True]
 
 
+def test_operator_name_and_argument_names():
+    assert compat.operator_name(operator := torch.ops.aten.bernoulli_.float) == "bernoulli_"
+    assert compat.argument_names(operator) == ("self", "p", "generator")
+
+
 def test_compiled_module():
     assert getattr(torch.compile(model := nn.Linear(1, 1), backend="eager"), compat.COMPILED_MODULE) is model
 
