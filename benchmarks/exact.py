@@ -1,5 +1,7 @@
 """A training step with `exact`, beside the same step without it."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 import transformers
@@ -33,6 +35,7 @@ def step_of(rt: core.Runtime, build):
 
 
 torch.set_num_threads(1)
+warnings.filterwarnings("ignore", "The training loop draws")  # those draws are the other contender's
 with core.Runtime(accelerator="cpu", seed=0) as off, core.Runtime(accelerator="cpu", seed=0, exact=True) as on:
     for name, build in {"BERT": bert, "resnet18": resnet}.items():
         steps = {"off": step_of(off, build), "exact": step_of(on, build)}

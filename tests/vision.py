@@ -1,6 +1,6 @@
 """timm, and the torchvision that it needs. `make` keeps that off the path, where it would break transformers.
 
-torchvision's compiled operators do not load with a CPU build of torch, and it refuses to start without the names of two.
+torchvision's compiled operators do not load with a CPU build of torch, and it does not start without the names of two.
 Its models and transforms need none of them.
 """
 

@@ -42,10 +42,12 @@ class CoreWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the nearest line outside this package."""
+    """Warn, pointing at the nearest line outside this package and torch."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(PACKAGE_FOLDER) or frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CoreWarning, stacklevel=level)
 

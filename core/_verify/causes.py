@@ -46,6 +46,12 @@ class Step:
             return None
         return sum(each["loss"] for each in self.ranks) / weight, self.ours["loss"] / self.ours["weight"]
 
+    def has_scaled_loss(self) -> bool:
+        """By the number of ranks. Clipping hides that from the gradients, for as long as both runs are clipped."""
+        parts, (theirs, ours) = self.run["parts"], self.losses or (0, 0)
+        is_telling = parts > 1 and abs(ours) > self.tolerance.closest
+        return is_telling and any(_are_close(theirs, ours * factor, 0.02) for factor in (parts, 1 / parts))
+
     def has_other_samples(self) -> bool:
         """Tensors that the ranks have padded differently cannot be compared."""
         for at, batch in enumerate(self.ours["batches"]):
@@ -62,7 +68,7 @@ class Step:
             if (theirs := self.ranks[0]["outputs"].get(name)) is not None and theirs.dim() == ours.dim():
                 corner = tuple(slice(min(sizes)) for sizes in zip(theirs.shape, ours.shape, strict=True))
                 if relative([theirs[corner]], [ours[corner]]).errors[0] > self.tolerance.closest:
-                    return str(name)
+                    return f"{name} ({self.ours['classes'][name]})"
         return None
 
 
@@ -130,8 +136,8 @@ def of_gradients(step: Step, scale: float) -> str:
 
 _TOKEN_MEAN = (
     "The ranks' losses do not average to one process's, as with a mean over tokens, of which the ranks have different "
-    "numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other has to gather "
-    "them first."
+    "numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other has to "
+    "gather them first."
 )
 _PLAN = (
     "The plan splits a layer whose parts the model's code then takes for the whole, as with a fused projection. Leave "

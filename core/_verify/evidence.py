@@ -23,12 +23,14 @@ class Evidence:
     batches: For each that was trained on: how many samples this rank had, and a number for each in each tensor.
     losses: Each backward's, with what it is a mean over.
     outputs: By module, in the order of their first calls, a corner of what each gave for the first samples.
+    classes: The names of those modules' classes.
     gathers: `all_gather` was given what needs gradients, without `sync_grads`.
     """
 
     batches: list[dict[str, Any]] = field(factory=list)
     losses: list[tuple[Tensor, Any]] = field(factory=list)
     outputs: dict[str, Tensor] = field(factory=dict)
+    classes: dict[str, str] = field(factory=dict)
     is_counted: bool = False
     gathers: bool = False
 
@@ -46,7 +48,8 @@ class Evidence:
                 sums.append((list(leaf.shape[1:]), values.abs() @ weights))
         self.batches.append({"rows": rows, "sums": sums, "is_split": len(batch.sizes) > 1})
 
-    def note_output(self, name: str, output: Any) -> None:
+    def note_output(self, name: str, module: object, output: Any) -> None:
+        self.classes[name] = type(module).__name__
         found = [
             each for each in flatten(output) if isinstance(each, Tensor) and each.is_floating_point() and each.dim()
         ]
@@ -65,6 +68,7 @@ class Evidence:
             "loss": sum(loss * weight for loss, weight in weighed if weight),
             "weight": sum(weight for _, weight in weighed),
             "outputs": {name: on_host(each) for name, each in self.outputs.items()},
+            "classes": self.classes,
             "is_counted": self.is_counted,
             "gathers": self.gathers,
         }

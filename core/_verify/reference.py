@@ -144,6 +144,8 @@ class Reference(Side):
             self._differ(worst if error > self._tolerance.each else "all_gather", error, causes.GATHER)
         if error > self._tolerance.each or found.least > self._tolerance.closest:
             self._differ(worst, error, causes.of_gradients(step, found.scale))
+        if step.has_scaled_loss():
+            self._differ("loss", None, causes.of_gradients(step, found.scale))
         for parameter, theirs in zip(parameters, message["gradients"], strict=True):
             if parameter.grad is not None and theirs is not None and not parameter.grad.is_sparse:
                 _take(parameter.grad, theirs)

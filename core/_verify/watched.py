@@ -108,7 +108,7 @@ class Side:
     def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
         name = self._names.get(id(vars(module)))
         if name and name not in self.evidence.outputs and torch.is_grad_enabled():
-            self.evidence.note_output(name, output)
+            self.evidence.note_output(name, module, output)
 
     def _meet(self, optimizer: Optimizer, *_: Any) -> None:
         """Its own hooks run after the runtime's, which reduce the gradients for a bare `optimizer.step()`."""

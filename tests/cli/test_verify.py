@@ -53,7 +53,7 @@ def test_a_right_script_agrees(way, settings):
         ("rate", "scales the rate or its schedule by the world size"),
         ("unprepared", "a loader that was not prepared"),
         ("gather", "sync_grads=True"),
-        ("wrong plan", "first differs at the output of 1.down. The plan splits"),
+        ("wrong plan", "first differs at the output of 1 (Gated). The plan splits"),
     ],
 )
 @pytest.mark.parametrize("precision", ["32", pytest.param("bf16-mixed", marks=slow)])
@@ -64,7 +64,7 @@ def test_a_fault_is_named_with_its_cause(fault, cause, precision):
     assert not result["agree"]
     assert cause in difference["likely_cause"]
     assert difference.keys() == {"step", "name", "error", "likely_cause"}
-    assert difference["step"] == 1 or precision != "32"
+    assert difference["step"] == 1 or fault == "token mean"  # the ranks may happen to have equally many tokens
 
 
 WRONG_KERNEL = """
@@ -83,7 +83,7 @@ WRONG_KERNEL = """
 
 def test_a_wrong_kernel_is_found_at_its_layer(tmp_path):
     result = verify("--accelerator", "sim", "--devices", 1, SCRIPT, env=plugin(tmp_path, WRONG_KERNEL), code=1)
-    assert "at the output of 4. A kernel of the device 'sim'" in result["first_difference"]["likely_cause"]
+    assert "at the output of 4 (GELU). A kernel of the device 'sim'" in result["first_difference"]["likely_cause"]
 
 
 @pytest.mark.parametrize("script", [SCRIPT, pytest.param(DIGITS, marks=slow)])
