@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 
 import numpy
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 GLOBAL_BATCH, SAMPLES = 6, 13  # the last batch has one sample, which leaves fillers
+ONE_THREAD = threading.Lock()  # ranks that are threads share torch's generator
 
 
 class Noise(nn.Module):
@@ -120,7 +122,8 @@ def padded(samples):
 
 def train(rt, kind, until=4, path=None, workers=0, dtype=torch.float64):
     """Goes on from the checkpoint at `path`, if there is one, and saves there. Returns the weights."""
-    model, data, plan = build(kind, dtype)
+    with ONE_THREAD:
+        model, data, plan = build(kind, dtype)
     model, is_text = model.to(dtype), kind.startswith("BERT")
     size = GLOBAL_BATCH // rt.data_world_size // rt.strategy.layout().batches_per_rank
     data = DataLoader(data, size, shuffle=True, num_workers=workers, collate_fn=padded if is_text else None)

@@ -71,9 +71,13 @@ class Call:
     is_repeated: bool = False
     needs_gradients: bool = field(factory=torch.is_grad_enabled)
     _input_dim: int = 0
+    _keys: torch.Generator | None = None  # in place of the global one, which threads share
 
     def find_samples(self, inputs: Sequence[Tensor]) -> None:
         self.axes = axes = Axes(count := self.rows.count or 0)
+        inputs = [compat.as_dispatched(each) for each in inputs]
+        for each in self.model.parameters() if self.world.strategy.accelerator.lazy else ():
+            axes[compat.as_dispatched(each)] = Kind.WEIGHTS
         for tensor in inputs:
             dims = [dim for dim, size in enumerate(tensor.shape) if size == count]
             if count > 1 and dims[:2] == [0, 1] and tensor.stride(0) >= tensor.stride(1) and self._is_sequence_first():
@@ -146,7 +150,8 @@ class Call:
                 "exact=True cannot repeat a draw under activation checkpointing: "
                 f"{shared_by_threads(self.world.strategy)}."
             )
-        return derive(self.seed, len(self.drawn))
+        self._keys = self._keys or torch.Generator().manual_seed(self.seed)
+        return int(torch.randint(2**62, (), device="cpu", generator=self._keys))
 
     def _draw_apart(self, key: int, run: Callable[[], Any]) -> Any:
         """How much it takes from the generator may differ by rank, which must not shift the later keys."""
@@ -218,11 +223,12 @@ class _Functions(TorchFunctionMode):
         if function is F.batch_norm or function is torch.batch_norm:
             names = _NORM_ARGUMENTS if function is F.batch_norm else _KERNEL_ARGUMENTS
             given = dict(zip(names, args, strict=False)) | kwargs
-            if call.comm and given.get("training"):
+            # XLA's own kernel keeps the biased variance in its running statistics.
+            if given.get("training") and (call.comm or call.world.strategy.accelerator.lazy):
                 call.look_for_checkpointing()
-                call.has_normalized = True
+                call.has_normalized = call.comm is not None
                 given.pop("cudnn_enabled", None)
-                return norms.batch_norm(call.comm, call.rows.is_filler, **given)
+                return norms.batch_norm(call.comm, call.rows.is_filler and call.has_normalized, **given)
         elif function is F.instance_norm:
             if kwargs.get("running_mean") is not None and kwargs.get("use_input_stats"):
                 call.tell("keeps running statistics of this rank's samples", "Set track_running_stats=False.")

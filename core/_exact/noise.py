@@ -56,7 +56,7 @@ def bits(key: int, shape: Sequence[int], samples: Samples | None, to_device: Cal
     columns = (each.reshape(len(each), *[1] * (len(sizes) - 1 - dim)) for dim, each in enumerate(words.split(sizes)))
     result: Tensor = functools.reduce(operator.xor, columns)
     result *= 0x2C1B3C6D
-    result ^= result >> 15
+    result ^= (result & 0x7FFF8000) >> 15  # devices disagree on the shift of a negative number
     result *= 0x297A2D39
     return result.reshape(shape)
 
@@ -67,7 +67,7 @@ def bernoulli(bits: Tensor, p: float) -> Tensor:
 
 def centred(bits: Tensor, dtype: torch.dtype) -> Tensor:
     """Uniform between -1 and 1, and never at either end. It has 24 bits, so float32 and float64 get the same."""
-    return ((bits >> 7) | 1).to(torch.float64 if dtype == torch.float64 else torch.float32) * 2.0**-24
+    return (bits & -128 | 128).to(torch.float64 if dtype == torch.float64 else torch.float32) * 2.0**-31
 
 
 def uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:

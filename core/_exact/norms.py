@@ -23,13 +23,13 @@ class _Sum(torch.autograd.Function):
         return _summed(gradient, context.comm), None
 
 
-def _summed(flat: Tensor, comm: Communicator) -> Tensor:
-    result: Tensor = _Sum.apply(flat, comm)  # type: ignore[no-untyped-call]
+def _summed(flat: Tensor, comm: Communicator | None) -> Tensor:
+    result: Tensor = _Sum.apply(flat, comm) if comm else flat  # type: ignore[no-untyped-call]
     return result
 
 
 def batch_norm(
-    comm: Communicator,
+    comm: Communicator | None,
     is_filler: bool,
     input: Tensor,
     running_mean: Tensor | None,

@@ -81,6 +81,11 @@ def argument_names(operation: Any) -> tuple[str, ...]:
     return tuple(each.name for each in operation._schema.arguments)
 
 
+def as_dispatched(tensor: Tensor) -> Tensor:
+    """What a dispatch mode is given for it. A lazy device's tensors have a wrapper that turns writes into copies."""
+    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
+
+
 def forget_workers(loader: DataLoader[Any]) -> None:
     """Let a copy of a loader start persistent workers of its own."""
     loader._iterator = None

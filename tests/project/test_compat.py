@@ -40,6 +40,11 @@ def test_dispatch_mode_and_writes_in_place():
     assert seen == [False, True]
 
 
+def test_as_dispatched():
+    assert compat.as_dispatched(plain := torch.ones(2)) is plain
+    assert compat.as_dispatched(torch._to_functional_tensor(plain)) is plain
+
+
 def test_operator_name_and_argument_names():
     assert compat.operator_name(operator := torch.ops.aten.bernoulli_.float) == "bernoulli_"
     assert compat.argument_names(operator) == ("self", "p", "generator")

@@ -9,14 +9,14 @@ from support import DIGITS, ROOT, assert_same, run
 
 import core
 
-LAYOUTS = [{}, {"devices": 2}, {"strategy": "xla_parallel", "devices": 2}]
+OTHERS = [{}, {"strategy": "xla_parallel", "devices": 2}]
 
 
 def train_each(rt, kinds):
     return [train(rt, kind, 2, dtype=torch.float32) for kind in kinds]
 
 
-@pytest.mark.parametrize("settings", LAYOUTS)
+@pytest.mark.parametrize("settings", [{"devices": 2}, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 @pytest.mark.parametrize(
     "kinds", [["dropout", "batch norm"], pytest.param(["attention", "reshaped", "noise"], marks=pytest.mark.slow)]
 )
