@@ -81,15 +81,22 @@ class Subject(Side):
 
     def before_update(self, optimizer: Optimizer) -> None:
         assert self.parts.exact is not None
+        self._run_graph()
         own = self.evidence.summary() | {"untied": self.parts.exact.notices.told}
         ranks = gather_objects(self.parts.groups.data, own)
         gradients = self._whole(gradients_in(optimizer))
         self._send("gradients", ranks=ranks, gradients=gradients, reads_unprepared=self._reads_unprepared)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self._run_graph()
         weights, buffers = self._whole(parameters_of(optimizer)), self._named(self.buffers())
         self._send("weights", weights=weights, buffers=buffers, rates=rates_of(optimizer))
         self._go_on()
+
+    def _run_graph(self) -> None:
+        """A lazy device would compile the step once more for each tensor that is read."""
+        if (accelerator := self.parts.comm.strategy.accelerator).lazy:
+            accelerator.mark_step()
 
     def _go_on(self) -> None:
         if self.parts.comm.rank == 0:

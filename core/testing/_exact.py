@@ -36,6 +36,7 @@ def _backward(rt: Runtime, is_split: bool) -> tuple[Tensor, Tensor]:
         rt.backward((output - y).square().mean() / 64)  # small enough for the first loss scale
         mask = rt.gather_samples(mask)
     rt.clip_grad_norm(model, float("inf"))
+    rt.mark_step()
     return mask.cpu(), gradients(model)
 
 
