@@ -264,7 +264,12 @@ class Runtime:
         self._marker.cut()
 
     def all_gather(
-        self, tree: Any, group: Group | None = None, sync_grads: bool = False, cat_dim: int | None = None
+        self,
+        tree: Any,
+        group: Group | None = None,
+        sync_grads: bool = False,
+        cat_dim: int | None = None,
+        pad_value: float | None = None,
     ) -> Any:
         """Stack each leaf over the ranks, to the shape `(ranks, *shape)`, on one device too.
 
@@ -273,9 +278,12 @@ class Runtime:
             group: The ranks that take part; all by default.
             sync_grads: Let gradients flow back: an input gets the sum of all ranks' gradients for its part.
             cat_dim: Concatenate along this dimension instead. The lengths there may differ.
+            pad_value: Let the other dimensions differ too, and pad them with this number at their end.
         """
-        self._begin("all_gather", group, tree, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim)
-        result = self._collectives.all_gather(tree, group, sync_grads, cat_dim)
+        self._begin(
+            "all_gather", group, tree if pad_value is None else None, cat_dim, sync_grads=sync_grads, cat_dim=cat_dim
+        )
+        result = self._collectives.all_gather(tree, group, sync_grads, cat_dim, pad_value)
         return result if sync_grads else self._marker.flush(result)
 
     def all_reduce(self, tree: Any, op: str = "sum", group: Group | None = None) -> Any:
@@ -307,14 +315,27 @@ class Runtime:
         self._begin("all_to_all", group, tensor, split_dim=split_dim, cat_dim=cat_dim)
         return self._marker.flush(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
 
-    def gather_samples(self, tree: Any) -> Any:
+    def gather_samples(self, tree: Any, pad_value: float | None = None) -> Any:
         """The current batch's per-sample outputs from all ranks, in order, each sample once.
 
         The leaves are tensors, whose first dimension counts samples, and lists of anything, one item for each sample.
-        Put several in a tuple or a dict.
+        Put several in a tuple or a dict. With `pad_value`, other dimensions that differ are padded at their end.
         """
         self._check_open()
-        return self._marker.flush(self._samples.gather(tree))
+        return self._marker.flush(self._samples.gather(tree, pad_value))
+
+    def mean(self, value: Any, count: int | Tensor | None = None) -> Any:
+        """A mean over this rank's batch, such as its loss, as the mean over the global batch. It is a collective.
+
+        Args:
+            value: Tensors and numbers in any nesting. Each rank weighs by its share of the current batch.
+            count: How many samples or tokens that mean is over, as for `backward`. The ranks then weigh by that.
+
+        Returns:
+            The same on every rank, detached. It is NaN if all counts are 0.
+        """
+        self._begin("mean", None, value, counted=count is not None)
+        return self._marker.flush(self._samples.mean(value, self._training.accept_count(count)))
 
     def barrier(self) -> None:
         """Wait for all ranks."""

@@ -52,7 +52,8 @@ def main() -> None:
         )
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(training))
 
-        for _ in trange(args.epochs, desc="epochs", disable=not rt.is_global_zero):
+        # With None, tqdm draws its bar on a terminal only.
+        for _ in trange(args.epochs, desc="epochs", disable=None if rt.is_global_zero else True):
             for x, y in training:
                 rt.backward(F.cross_entropy(model(x), y))
                 if not rt.optimizer_step(optimizer).skipped:

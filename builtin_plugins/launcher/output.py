@@ -19,8 +19,8 @@ from typing import IO
 from attrs import define, field
 
 import core
+from builtin_plugins.launcher.lines import LONGEST_LINE, SettledLines
 
-_LONGEST_LINE = 2**20
 _PROMPT_SECONDS, _STALL_SECONDS = 0.2, 1.0
 # macOS cannot poll a terminal, and select takes only the first 1024 descriptors.
 _Selector = selectors.SelectSelector if sys.platform == "darwin" else selectors.PollSelector
@@ -33,9 +33,10 @@ class _Source:
     descriptors: tuple[int, ...]  # the first is read
     target: int
     mark: bytes
-    is_live: bool  # its unfinished lines are shown too: a progress bar, or a prompt
+    is_live: bool  # it has the terminal, where its unfinished lines are shown too: a progress bar, or a prompt
     log: IO[bytes] | None
-    held: bytes = b""
+    lines: SettledLines = field(factory=SettledLines)
+    held: bytes = b""  # of a live one
     since: float = field(factory=time.monotonic)
 
 
@@ -70,7 +71,7 @@ class Output:
                 on_terminal = position == 0 and os.isatty(target)
                 path, descriptors = _terminal(target, len(mark)) if on_terminal else self._pipe(f"{rank}.{target}")
                 paths.setdefault(rank, []).append(path)
-                self._sources[descriptors[0]] = _Source(descriptors, target, mark, position == 0, log)
+                self._sources[descriptors[0]] = _Source(descriptors, target, mark, on_terminal, log)
                 self._selector.register(descriptors[0], selectors.EVENT_READ)
         return paths
 
@@ -90,29 +91,31 @@ class Output:
             if time.monotonic() >= deadline:
                 break
         for source in self._sources.values():
-            if (
-                source.is_live
-                and source.held
-                and os.isatty(source.target)
-                and deadline - source.since > _PROMPT_SECONDS
-            ):
-                self._show(source, len(source.held))
+            if source.held and deadline - source.since > _PROMPT_SECONDS:
+                self._show_held(source, len(source.held))
 
     def _take(self, source: _Source, data: bytes) -> None:
+        self._settle(source, source.lines.take(data))
+        if source.is_live:
+            source.held, source.since = source.held + data, time.monotonic()
+            end = source.held.rfind(b"\n") + 1
+            redraws = b"\r" in source.held[end:] or self._unfinished is source
+            self._show_held(source, len(source.held) if redraws or len(source.held) - end > LONGEST_LINE else end)
+
+    def _settle(self, source: _Source, lines: bytes) -> None:
         if source.log:
             with contextlib.suppress(OSError):  # a full disk must not end the job
-                source.log.write(data)
-        source.held, source.since = source.held + data, time.monotonic()
-        end = source.held.rfind(b"\n") + 1
-        redraws = source.is_live and (b"\r" in source.held[end:] or self._unfinished is source)
-        self._show(source, len(source.held) if redraws or len(source.held) - end > _LONGEST_LINE else end)
+                source.log.write(lines)
+        if not source.is_live:
+            self._show(source, lines)
 
-    def _show(self, source: _Source, length: int) -> None:
+    def _show_held(self, source: _Source, length: int) -> None:
         data, source.held = source.held[:length], source.held[length:]
+        self._show(source, data)
+
+    def _show(self, source: _Source, data: bytes) -> None:
         if not data:
             return
-        if not source.is_live and b"\r" in data:  # only the last state of its progress bar
-            data = b"\n".join(line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n"))
         continues = self._unfinished is source
         if not continues:
             self.finish_line()
@@ -150,7 +153,8 @@ class Output:
             self.carry(0)
         while self._sources:
             _, source = self._sources.popitem()
-            self._show(source, len(source.held))
+            self._settle(source, source.lines.rest())
+            self._show_held(source, len(source.held))
             self._selector.unregister(source.descriptors[0])
             for descriptor in source.descriptors:
                 os.close(descriptor)

@@ -26,7 +26,10 @@ class RankError(CoreError):
     Attributes:
         rank: The global rank that failed first.
         exit_code: Its exit code, or minus the signal that killed it.
+        error: From `core.launch`, the rank's own exception. It is `None` if there was none, or it cannot be pickled.
     """
+
+    error: BaseException | None = None
 
     def __init__(self, message: str, rank: int, exit_code: int = 1) -> None:
         super().__init__(message)

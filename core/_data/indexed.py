@@ -48,6 +48,12 @@ class IndexedReader:
         is_seeded = self._is_exact or (self._accelerator.lazy and not comm.strategy.ranks_share_process)
         self._isolated = is_seeded and not loader.num_workers
         self._kept: tuple[DataLoader[Any], _Feed] | None = None
+        kind = type(loader)
+        if self.size() is None and kind.__len__ is not DataLoader.__len__ and kind.__iter__ is not DataLoader.__iter__:
+            raise CoreError(
+                f"{kind.__name__} ends its epochs by itself, and its sampler has no length, so the ranks cannot share "
+                "an epoch. Prepare a plain DataLoader; with persistent_workers=True it keeps its workers too."
+            )
         self.is_random = self._order().is_random
         self.replicated = not shard and not self._order().split_by_user
         self._is_own = shard == "already" and comm.world_size > 1
@@ -63,6 +69,10 @@ class IndexedReader:
     def length(self) -> int:
         """Ranks with data of their own go on until the longest has ended."""
         return max([self._order().length(), *(length for (length,) in self._lengths)])
+
+    def batches_before(self, position: int) -> int | None:
+        """Unknown for a rank with data of its own, which may have run dry."""
+        return None if self._is_own else self._order().steps_before(position)
 
     def layout(self) -> dict[str, Any]:
         """What a position counts in."""

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import attrs
 import torch
 from attrs import define, field
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -20,6 +18,7 @@ from core._data.batches import Batch, Shard, rows_left
 from core._data.indexed import IndexedReader
 from core._data.norms import allow_lone_sample
 from core._data.order import Share
+from core._data.prefetch import Prefetcher
 from core._data.progress import Progress, Reading
 from core._data.streams import CURE, StreamReader
 from core._data.tracker import BatchTracker, Pass, Split
@@ -48,6 +47,10 @@ class Loaders:
     alive: WeakSet[Loader] = field(factory=WeakSet)
     generators: list[torch.Generator] = field(factory=list)
     on_batch: Callable[[Batch], None] | None = None  # `core verify` listens here
+    prefetcher: Prefetcher = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.prefetcher = Prefetcher(self.groups.world.strategy, self.calls.to_device)
 
     def prepare(self, loader: DataLoader[Any] | Loader, shard: Shard) -> Loader:
         if not isinstance(loader, Loader):
@@ -141,6 +144,11 @@ class Loader:
         else:
             setattr(self._loader, name, value)
 
+    @property
+    def position(self) -> int:
+        """How many batches of this epoch have been handed out, those before a resume included. 0 between epochs."""
+        return self._progress.batches(self._loader)
+
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass this number, and so this epoch's order. Passes count on from it."""
         if not isinstance(epoch, int) or epoch < 0:
@@ -158,7 +166,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Let the next pass finish the one that was under way."""
         check_resumable(self, state)
-        self._progress.restore(self._loader, state)
+        batches = 0 if state["position"] is None else self._reader.batches_before(state["position"])
+        self._progress.restore(self._loader, state, state.get("batches", 0) if batches is None else batches)
 
     def __iter__(self) -> Iterator[Any]:
         self._loaders.randomness.part()
@@ -178,10 +187,11 @@ class Loader:
         )
         split = Split((1,) * comm.world_size, self._reader.replicated)
         if loaders.calls.moves_batches or lazy:
-            batches = self._on_device(batches)
+            batches = loaders.prefetcher.moved(batches, self._loader.num_workers > 0)
         try:
             for batch in () if reading.overtaken else batches:
                 reading.position = batch.position
+                reading.batches += 1
                 if lazy:
                     loaders.marker.between_batches()
                 if comm.world_size > 1:
@@ -230,18 +240,6 @@ class Loader:
         exact.hand_out(current, (self._order_seed(), epoch), start, batch.sizes, is_split=len(batch.sizes) > 1)
         if self._loaders.on_batch:
             self._loaders.on_batch(batch)
-
-    def _on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A lazy device computes while the host goes on, so the next batch is sent to it early."""
-        calls = self._loaders.calls
-        ahead = int(self._loaders.groups.world.strategy.accelerator.lazy)
-        ready: deque[Batch] = deque()
-        for batch in batches:
-            content = calls.to_device(batch.content)
-            ready.append(batch if content is batch.content else attrs.evolve(batch, content=content))
-            if len(ready) > ahead:
-                yield ready.popleft()
-        yield from ready
 
 
 def check_resumable(loader: Loader, state: Mapping[str, Any]) -> None:

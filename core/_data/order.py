@@ -70,6 +70,8 @@ class Order:
         if type(self._source) is data.BatchSampler and self._batched:
             self._batcher, self._source = self._source, self._source.sampler
         self.cuts_samples = self._batcher is not None
+        # A subclass of DataLoader may make a batch sampler of its own from `batch_size` and `drop_last`.
+        self._drops_last = self._batcher.drop_last if self.cuts_samples else self._batched and loader.drop_last
         self.split_by_user = _is_split(self._source) or _is_split(getattr(self._source, "sampler", None))
         if sharded and self.split_by_user:
             self._source = _whole(self._source)
@@ -94,8 +96,17 @@ class Order:
             return None
 
     def length(self) -> int:
-        steps = len(self._source) / self._per_step
-        return math.floor(steps) if self.cuts_samples and self._batcher.drop_last else math.ceil(steps)
+        return self._steps_in(len(self._source))
+
+    def _steps_in(self, entries: int) -> int:
+        steps = entries / self._per_step
+        return math.floor(steps) if self._drops_last else math.ceil(steps)
+
+    def steps_before(self, position: int) -> int:
+        """Counted from the end, so that it adds up to `length` also where the batch size was another."""
+        if (size := self.size()) is None:
+            return math.ceil(position / self._per_step)
+        return self.length() - self._steps_in(max(size - position, 0))
 
     def steps(self, seed: int, epoch: int, start: int) -> Iterator[Step]:
         """Fix the epoch's order now, and deal it out from position `start`."""
@@ -106,7 +117,7 @@ class Order:
 
     def _steps(self, chunks: Iterator[Sequence[Any]], end: int) -> Iterator[Step]:
         for number, chunk in enumerate(chunks):
-            if self.cuts_samples and self._batcher.drop_last and len(chunk) < self._per_step:
+            if self._drops_last and len(chunk) < self._per_step:
                 return
             end += len(chunk)
             digest = derive(_digestible(chunk)) if number == 0 and self.is_random else None

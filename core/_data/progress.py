@@ -19,6 +19,7 @@ class Reading:
     epoch: int
     position: Any  # the reader's; None before the first batch
     generators: Mapping[str, Any]  # as they were when it began
+    batches: int = 0  # that have been handed out
     overtaken: bool = False  # by a `load`
 
 
@@ -42,15 +43,26 @@ class Progress:
         self.epoch += 1
         return self.reading
 
+    def batches(self, loader: DataLoader[Any]) -> int:
+        """Of the pass under way. One from a checkpoint no longer is, once the script has asked for another epoch."""
+        if self._resumes:
+            self._listen(loader)
+        return self.reading.batches if self.reading and (not self._resumes or self.reading.epoch == self.epoch) else 0
+
     def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
         reading = self.reading or Reading(self.epoch, None, generator_states(loader))
-        return {"epoch": reading.epoch, "position": reading.position, "generators": reading.generators}
+        return {
+            "epoch": reading.epoch,
+            "position": reading.position,
+            "generators": reading.generators,
+            "batches": reading.batches,
+        }
 
-    def restore(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+    def restore(self, loader: DataLoader[Any], state: Mapping[str, Any], batches: int) -> None:
         if self.reading:
             self.reading.overtaken = True
         self.seed, self.epoch, self._resumes = state["seed"], state["epoch"], True
-        self.reading = Reading(self.epoch, state["position"], state["generators"])
+        self.reading = Reading(self.epoch, state["position"], state["generators"], batches)
         for name, generator in _generators(loader):
             if name in state["generators"]:
                 set_state_of(generator, state["generators"][name])

@@ -1,7 +1,8 @@
-"""`gather_samples`: the current batch's outputs from all ranks, without the fillers."""
+"""`gather_samples` and `mean`: the current batch's outputs from all ranks, without the fillers."""
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from core._data.tracker import BatchTracker, Split
 from core._distributed.collectives import Collectives, as_tensor
 from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
+from core._distributed.reductions import weighted_means
 from core._utils.trees import flatten, unflatten
 
 
@@ -26,7 +28,7 @@ def _leaves(tree: Any) -> list[Any]:
     if any(not _is_list(leaf) and leaf.dim() == 0 for leaf in leaves):
         raise CoreError(
             "gather_samples takes one entry for each sample, but found a single number. "
-            "Pass the values before their mean (reduction='none'), or use all_reduce."
+            "Pass the values before their mean (reduction='none'), or use rt.mean."
         )
     return leaves
 
@@ -44,7 +46,12 @@ class Samples:
         self._collectives, self._tracker, self._comm = collectives, tracker, data
         self._were_columns: dict[int, bool] = {}
 
-    def gather(self, tree: Any) -> Any:
+    def mean(self, tree: Any, count: int | Tensor | None) -> Any:
+        leaves = [leaf if isinstance(leaf, numbers.Real) else as_tensor(leaf, "mean") for leaf in flatten(tree)]
+        weight = self._tracker.weight_in_mean(counted=count is not None)
+        return unflatten(tree, weighted_means(self._comm, leaves, weight if count is None else count * bool(weight)))
+
+    def gather(self, tree: Any, pad_value: float | None) -> Any:
         if not (leaves := _leaves(tree)):
             return tree
         comm = self._comm
@@ -52,7 +59,7 @@ class Samples:
         if split and split.replicated:  # every rank has every sample already
             copies = [list(leaf) if _is_list(leaf) else leaf.detach().clone() for leaf in leaves]
             return unflatten(tree, copies, _is_list)
-        return unflatten(tree, self._gather(leaves, split, self._find_columns(leaves, split)), _is_list)
+        return unflatten(tree, self._gather(leaves, split, self._find_columns(leaves, split), pad_value), _is_list)
 
     def _find_columns(self, leaves: list[Any], split: Split | None) -> set[int]:
         """A list holds samples or, like a loader's own `[x, y]`, columns of them. The batch's size tells which."""
@@ -72,16 +79,16 @@ class Samples:
                 )
         return {at for at in lists if self._were_columns[at]}
 
-    def _gather(self, leaves: list[Any], split: Split | None, columns: set[int]) -> list[Any]:
+    def _gather(self, leaves: list[Any], split: Split | None, columns: set[int], pad_value: float | None) -> list[Any]:
         if columns:
             nested = tuple(tuple(leaf) if at in columns else leaf for at, leaf in enumerate(leaves))
-            nested = unflatten(nested, self._gather(_leaves(nested), split, set()), _is_list)
+            nested = unflatten(nested, self._gather(_leaves(nested), split, set(), pad_value), _is_list)
             return [list(leaf) if at in columns else leaf for at, leaf in enumerate(nested)]
         if split and not split.sizes[self._comm.rank]:
             leaves = [leaf[:0] if isinstance(leaf, Tensor) else [] for leaf in leaves]
         tensors = iter(
             self._collectives.gather_tensors(
-                [each for each in leaves if not _is_list(each)], self._comm.group, False, 0
+                [each for each in leaves if not _is_list(each)], self._comm.group, False, 0, pad_value
             )
         )
         lists = [leaf for leaf in leaves if _is_list(leaf)]

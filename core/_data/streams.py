@@ -14,6 +14,7 @@ Any other is read again up to its position.
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 import math
 from collections import deque
@@ -30,6 +31,7 @@ from core._data.order import Share
 from core._data.workers import variant
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import shared_by_threads
+from core._utils import compat
 from core._utils.checksums import digest
 from core._utils.seeds import derive, drawn_apart, seed_host
 
@@ -130,11 +132,8 @@ class StreamReader:
     ) -> None:
         if comm.strategy.ranks_share_process:
             raise CoreError(f"An iterable dataset may draw at random, but {shared_by_threads(comm.strategy)}.")
-        if type(loader).__iter__ is not data.DataLoader.__iter__:
-            raise CoreError(
-                f"{type(loader).__name__} has an __iter__ of its own, so its iterable dataset cannot be shared out. "
-                "Prepare a plain DataLoader over the dataset, and do the rest in its collate_fn or in your loop."
-            )
+        if inspect.isgeneratorfunction(type(loader).__iter__):
+            raise _iterates_by_itself(loader)
         self._loader, self._share, self._comm, self._collate = loader, share, comm, collate
         self._checks = shard is True and share.ranks > 1
         self._kind = torch.tensor(
@@ -159,6 +158,12 @@ class StreamReader:
         batch_size, drop_last = self._batching()
         steps = len(self._loader.dataset) / ((batch_size or 1) * ranks)  # type: ignore[arg-type]
         return math.floor(steps) if drop_last else math.ceil(steps)
+
+    def batches_before(self, position: Mapping[str, Any]) -> int:
+        if "steps" in position:
+            return int(position["steps"])
+        per_step = (self._batching()[0] or 1) * self._share.ranks
+        return sum(math.ceil(read / per_step) for read in position["read"])
 
     def read(self, seed: int, epoch: int, start: Any) -> Iterator[Batch]:
         loader, seed = self._loader, derive(seed, "stream", epoch)
@@ -192,7 +197,7 @@ class StreamReader:
             persistent_workers=False,
         )
         inner.pin_memory |= self._comm.strategy.accelerator.pin_memory
-        chunks = iter(inner) if inner.num_workers else drawn_apart(_started(inner, collate), seed)
+        chunks = _iterate(inner) if inner.num_workers else drawn_apart(_started(inner, collate), seed)
         return self._read(_from_worker(chunks, start.get("next", 0)), seed, list(read), start)
 
     def _read(self, chunks: Iterator[Any], seed: int, read: list[int], start: Mapping[str, Any]) -> Iterator[Batch]:
@@ -253,14 +258,38 @@ class StreamReader:
                 f"{name} yields other samples on each rank, so it is taken to split itself, and is not split again. "
                 f"If it only shuffles, seed its generator alike on all ranks. {CURE}"
             )
+        elif is_same and self._comm.is_global_zero and _has_shards_for(self._loader.dataset, self._share.ranks):
+            warn(
+                f"Every rank reads and maps all of this {name}, though its shards divide among the ranks. For each to "
+                "read its own, split it, as with datasets.distributed.split_dataset_by_node(dataset, rt.data_rank, "
+                "rt.data_world_size), and prepare with shard='already'. To keep one process's order, say shard='same'."
+            )
         elif not is_whole and self._comm.is_global_zero:
             warn(f"The samples of {name} cannot be pickled, so the ranks cannot compare them, and split it. {CURE}")
         return (first.popleft() for _ in range(len(first)))
 
 
+def _has_shards_for(dataset: Any, ranks: int) -> bool:
+    return isinstance(shards := getattr(dataset, "num_shards", None), int) and shards > 0 and shards % ranks == 0
+
+
 def _started(loader: data.DataLoader[Any], collate: _Collate) -> Iterator[Any]:
     collate.start(0)
-    yield from loader
+    yield from _iterate(loader)
+
+
+def _iterate(loader: data.DataLoader[Any]) -> Iterator[Any]:
+    """What a subclass does to the batches would be done to our chunks of them."""
+    if not isinstance(chunks := iter(loader), compat.LoaderIterator):
+        raise _iterates_by_itself(loader)
+    return chunks
+
+
+def _iterates_by_itself(loader: data.DataLoader[Any]) -> CoreError:
+    return CoreError(
+        f"{type(loader).__name__} has an __iter__ of its own, so its iterable dataset cannot be shared out. "
+        "Prepare a plain DataLoader over the dataset, and do the rest in its collate_fn or in your loop."
+    )
 
 
 def _from_worker(chunks: Iterator[Any], first: int) -> Iterator[Any]:

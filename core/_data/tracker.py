@@ -1,4 +1,4 @@
-"""Match a `backward` or a `gather_samples` to the batch that it is about."""
+"""Match a `backward`, a `mean` or a `gather_samples` to the batch that it is about."""
 
 from __future__ import annotations
 
@@ -91,12 +91,7 @@ class BatchTracker:
         fresh = [each for each in self._passes if each.untrained and (each.open or not each.evaluates)]
         if fresh:
             candidates = {split for each in fresh for split in _candidates(each, each.trains_ahead)}
-            if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
-                self._weight = candidates.pop().weight(self._comm.rank, self._groups.parts)
-            else:
-                self._weight = 1.0
-                effect = "a filler may be counted" if counted else "the ranks weigh equally"
-                self._tell("backward", f"so {effect} and the step differs slightly from one process's")
+            self._weight = self._weigh("backward", candidates, self._groups.parts, counted)
             self._trained = fresh
             for each in fresh:
                 each.untrained = each.unused = 0
@@ -105,6 +100,28 @@ class BatchTracker:
         if check_order:
             self._check_order(self._trained, self._groups.model)
         return self._weight
+
+    def weight_in_mean(self, counted: bool) -> float:
+        """The same for a `mean`, which may come before a backward, after it, or without one."""
+        if not self._passes:
+            return 1.0
+        latest = self._passes[-1]
+        passes = [each for each in self._passes if each is latest or (each.unused and each.open)]
+        passes += self._trained if not latest.untrained and latest in self._trained else []
+        self._check_order(passes, self._groups.world)
+        candidates = {split for each in passes for split in _candidates(each, each.reads_ahead)}
+        for each in passes:
+            each.unused = 0
+            if not counted:
+                self._tell_of_rows(each)
+        return self._weigh("mean", candidates, range(self._comm.world_size), counted)
+
+    def _weigh(self, call: str, candidates: set[Split], among: Sequence[int], counted: bool) -> float:
+        if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
+            return candidates.pop().weight(self._comm.rank, among)
+        effect = "a filler may be counted" if counted else "the ranks weigh equally"
+        self._tell(call, f"so {effect} and the result differs slightly from one process's")
+        return 1.0
 
     def unweighted(self, unless_trained: bool = False) -> None:
         """A gradient came from `loss.backward()` or was assigned, and neither knows of an uneven batch."""

@@ -17,6 +17,7 @@ from core._contracts.values import Group
 from core._distributed.communicator import packs
 from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
+from core._distributed.padding import pad_alike
 from core._distributed.reductions import check_op, reduce_flat, reduce_numbers
 from core._utils.trees import flatten, unflatten
 
@@ -79,27 +80,40 @@ class Collectives:
             among = list(members) if group else f"0 to {members[-1]}"
             raise CoreError(f"src={src!r} takes no part in this broadcast. Give a global rank: {among}.")
 
-    def all_gather(self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None) -> Any:
+    def all_gather(
+        self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None, pad_value: float | None
+    ) -> Any:
         if self._repeats > 1 and group is None and (sync_grads or cat_dim is not None):
             self._tell_of_repeats("all_gather")
         if sync_grads and group in (None, self._groups.data.group):
             self._groups.mixes_gradients = True
         is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
-        if is_usual and tree.device == self.comm.device:
+        if is_usual and pad_value is None and tree.device == self.comm.device:
             return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)
         self._check(group)
         tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
-        return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim))
+        return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim, pad_value))
 
     def gather_tensors(
-        self, tensors: Sequence[Tensor], group: Group | None, sync_grads: bool, cat_dim: int | None
+        self,
+        tensors: Sequence[Tensor],
+        group: Group | None,
+        sync_grads: bool,
+        cat_dim: int | None,
+        pad_value: float | None,
     ) -> list[Tensor]:
         if not sync_grads:
             tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
         if not tensors:
             return []
         if cat_dim is not None:
-            return self._concatenate([torch.atleast_1d(tensor) for tensor in tensors], group, sync_grads, cat_dim)
+            tensors = [torch.atleast_1d(tensor) for tensor in tensors]
+            for tensor in tensors:
+                _dimension(tensor, cat_dim, "cat_dim")
+        if pad_value is not None:
+            tensors = pad_alike(self.comm, tensors, group, cat_dim, pad_value)
+        if cat_dim is not None:
+            return self._concatenate(tensors, group, sync_grads, cat_dim)
         if len(tensors) == 1:  # no packing, so no copy
             return [self._stack(self.comm.outgoing(tensors[0]), group, sync_grads).to(tensors[0].device)]
         return self.comm.exchange(tensors, lambda flat: self._stack(flat, group, sync_grads))
@@ -110,8 +124,8 @@ class Collectives:
             raise CoreError(f"A plugin's all_gather returned the shape {tuple(result.shape)} in place of {expected}.")
         return result
 
-    def _concatenate(self, tensors: list[Tensor], group: Group | None, sync_grads: bool, dim: int) -> list[Tensor]:
-        tensors = [tensor.movedim(_dimension(tensor, dim, "cat_dim"), 0) for tensor in tensors]
+    def _concatenate(self, tensors: Sequence[Tensor], group: Group | None, sync_grads: bool, dim: int) -> list[Tensor]:
+        tensors = [tensor.movedim(dim, 0) for tensor in tensors]
         kinds = [zlib.crc32(f"{tuple(tensor.shape[1:])} {tensor.dtype}".encode()) for tensor in tensors]
         rows = self.comm.gather_integers([len(tensor) for tensor in tensors] + kinds, group)
         for position, tensor in enumerate(tensors):
@@ -119,7 +133,7 @@ class Collectives:
                 raise CoreError(
                     f"Gathered tensors may differ in dimension {dim} only, but rank {self.comm.rank}'s "
                     f"{tensor.dtype} tensor of shape {tuple(tensor.movedim(0, dim).shape)} differs from another "
-                    "rank's in dtype or in another dimension. Pad them alike, or use gather_samples with a list."
+                    "rank's in dtype or in another dimension. Give pad_value=, or use gather_samples with a list."
                 )
         results = list(tensors)
         for positions in packs(tensors):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import struct
@@ -66,6 +67,30 @@ def reduce_numbers(comm: Communicator, values: Sequence[Any], op: str, group: Gr
     rows = comm.gather_integers([word for value in values for word in _encode(value)], group)
     columns = ([_decode(*row[start : start + 2]) for row in rows] for start in range(0, len(rows[0]), 2))
     return [_ON_NUMBERS[op](column) for column in columns]
+
+
+def weighted_means(
+    comm: Communicator, values: Sequence[Any], weight: float | Tensor, of_nothing: float = math.nan
+) -> list[Any]:
+    """Tensors and Python numbers, averaged over the ranks. One of weight 0 adds nothing, even if it holds NaN."""
+    tensors = [each for each in values if isinstance(each, Tensor)]
+    plain = [each for each in values if not isinstance(each, Tensor)]
+    if plain:
+        own = float(weight)
+        *sums, total = reduce_numbers(comm, [*(float(each) * own if own else 0.0 for each in plain), own], "sum")
+        plain = [each / total if total else of_nothing for each in sums]
+    if tensors:
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors), torch.float32)
+        flat = torch.cat([each.detach().to(comm.device, dtype).reshape(-1) for each in tensors])
+        factor = torch.as_tensor(weight, dtype=dtype).to(comm.device).reshape(1)
+        flat = reduce_flat(comm, torch.cat([torch.where(factor != 0, flat * factor, 0), factor]), "sum", None)
+        means = torch.where(flat[-1] != 0, flat[:-1] / flat[-1], of_nothing).split([each.numel() for each in tensors])
+        tensors = [
+            mean.reshape(each.shape).to(each.device, each.dtype if each.is_floating_point() else dtype)
+            for mean, each in zip(means, tensors, strict=True)
+        ]
+    sources = iter(plain), iter(tensors)
+    return [next(sources[isinstance(each, Tensor)]) for each in values]
 
 
 def _encode(value: Any) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pickle
@@ -19,7 +20,7 @@ from attrs import frozen
 from core._contracts.config import FLAG_SETTINGS, Launch, parse_settings, resolve
 from core._contracts.errors import CoreError, RankError, UsageError, describe, warn
 from core._launch import signals
-from core._launch.jobs import job_folder, run_job
+from core._launch.jobs import job_folder, launched_rank, run_job
 from core._plugins.selection import Selection
 from core._utils.processes import die_with_parent, handling
 
@@ -45,7 +46,7 @@ def launch(fn: Callable[..., T], /, *args: Any, **settings: Any) -> list[T]:
         The results in rank order, with their tensors on the CPU.
 
     Raises:
-        RankError: A rank failed. It has `.rank`, and the original traceback in its message.
+        RankError: A rank failed. It has `.rank`, the exception as `.error`, and its traceback in the message.
         CoreError: A setting is not valid, or something cannot be pickled.
     """
     if not callable(fn):
@@ -84,7 +85,11 @@ def start_ranks(
         if received and (code or Path(folder, "error").exists()):  # the ranks did not stop in order, so it is ours
             signal.raise_signal(received[0])
         if Path(folder, "error").exists():
-            raise pickle.loads(Path(folder, "error").read_bytes())
+            error = pickle.loads(Path(folder, "error").read_bytes())
+            if isinstance(error, RankError):
+                with contextlib.suppress(Exception):  # many exceptions cannot be rebuilt from their pickle
+                    error.error = pickle.loads(Path(folder, f"raised-{error.rank}").read_bytes())
+            raise error
         results = sorted(Path(folder).glob("result-*"), key=lambda path: int(path.name.partition("-")[2]))
         if code:
             raise CoreError(f"The launcher ended with code {code} before its ranks did. See its output above.")
@@ -136,7 +141,12 @@ class _Task:
     def __call__(self) -> None:
         settings = pickle.loads(Path(self.folder, "settings").read_bytes())
         main, args = pickle.loads(Path(self.folder, "call").read_bytes())
-        rank, result = main(settings, *args)
+        try:
+            rank, result = main(settings, *args)
+        except Exception as error:
+            with contextlib.suppress(CoreError):
+                Path(self.folder, f"raised-{launched_rank.get()}").write_bytes(_by_value(error, "The exception"))
+            raise
         Path(self.folder, f"result-{rank}").write_bytes(result)
 
 

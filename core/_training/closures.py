@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from core._contracts.errors import warn
 from core._distributed.communicator import Communicator
-from core._distributed.reductions import reduce_numbers
+from core._distributed.reductions import weighted_means
 from core._training.scaling import SMALLEST_SCALE, LossScale
 from core._training.sets import Members
 
@@ -55,7 +54,9 @@ class GlobalClosure:
                     "This closure runs over batches that are not split alike among the ranks, so the mean of its loss "
                     "is not one process's. Give each rt.backward a count=, and return the mean over those counts."
                 )
-            loss = self._mean(loss, [1.0, *self._weights][-1] if self._count is None else self._count)
+            if loss is not None and self._comm.world_size > 1:
+                weight = [1.0, *self._weights][-1] if self._count is None else self._count
+                (loss,) = weighted_means(self._comm, [loss], weight, of_nothing=0.0)
             if overflowed and not self._may_have_moved:
                 raise Overflow(loss)
             self._may_have_moved = True
@@ -64,15 +65,3 @@ class GlobalClosure:
             # It is too late to skip the step, so try again with the lowered scale.
             for parameter in (each for members in self._own.values() for each in members):
                 parameter.grad = None
-
-    def _mean(self, loss: Any, weight: float | Tensor) -> Any:
-        comm = self._comm
-        if loss is None or comm.world_size == 1:
-            return loss
-        if not isinstance(loss, Tensor):
-            total, weights = reduce_numbers(comm, [loss * float(weight) if weight else 0.0, float(weight)], "sum")
-            return total / (weights or 1)
-        share = loss.detach().to(comm.device, torch.promote_types(loss.dtype, torch.float32)).reshape(-1)
-        factor = torch.as_tensor(weight, dtype=share.dtype).to(comm.device).reshape(1)
-        sums = comm.reduce(torch.cat([torch.where(factor != 0, share * factor, 0), factor]), "sum", None)
-        return (sums[:-1] / torch.where(sums[-1] != 0, sums[-1], 1)).reshape(loss.shape).to(loss.device, loss.dtype)

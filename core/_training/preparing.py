@@ -24,6 +24,11 @@ def prepare(
     for item in objects:
         is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
         if not (isinstance(item, nn.Module | Optimizer | DataLoader | Loader) or is_scheduler):
+            if any(isinstance(each, DataLoader) for each in getattr(item, "__dict__", {}).values()):
+                raise CoreError(
+                    f"{type(item).__name__} is a wrapper around a DataLoader. Prepare a DataLoader itself, which then "
+                    "copies batches to the device ahead of their use. In timm: create_loader(use_prefetcher=False)."
+                )
             raise CoreError(
                 f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
                 "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."

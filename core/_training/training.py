@@ -115,11 +115,16 @@ class Training:
         reducer = None if self._models.shards.in_use else self._gradients.reducer
         return reducer.paused(unwrap(model)) if reducer and enabled else nullcontext()
 
+    def accept_count(self, count: Any) -> int | Tensor | None:
+        if count is None:
+            return None
+        return self._gradients.counter.accept(count, may_wait=self._debug or not self._has_stepped)
+
     def backward(self, loss: Tensor, count: Any, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(loss, Tensor):
             raise CoreError(f"backward takes the loss as a tensor, not a {type(loss).__name__}. Leave out .item().")
         if count is not None:
-            count = self._gradients.counter.accept(count, may_wait=self._debug or not self._has_stepped)
+            count = self.accept_count(count)
             self.manage()
         if not self._manages:
             loss.backward(**kwargs)

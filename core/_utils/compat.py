@@ -14,11 +14,15 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 __all__ = ["TorchDispatchMode"]
 
 # The attribute under which `torch.compile` keeps a module, and so a part of its `state_dict` keys.
 COMPILED_MODULE = "_orig_mod"
+
+# What `iter` of a DataLoader gives.
+LoaderIterator = _BaseDataLoaderIter
 
 # How often a tensor has been written to in place. Writes through `.data` do not count.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")

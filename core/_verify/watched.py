@@ -180,9 +180,9 @@ def watched_runtime(make_side: Callable[[], Side]) -> type[Runtime]:
             self._side.note_backward(loss, count)
 
         def all_gather(
-            self, tree: Any, group: Group | None = None, sync_grads: bool = False, cat_dim: Any = None
+            self, tree: Any, group: Group | None = None, sync_grads: bool = False, *others: Any, **named: Any
         ) -> Any:
-            result = super().all_gather(tree, group, sync_grads, cat_dim)
+            result = super().all_gather(tree, group, sync_grads, *others, **named)
             if sync_grads or not any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
                 return result
             self._side.evidence.gathers = True

@@ -98,6 +98,10 @@ def test_is_state_dict():
     assert not compat.is_state_dict(dict(state))
 
 
+def test_loader_iterator():
+    assert isinstance(iter(DataLoader(range(2))), compat.LoaderIterator)
+
+
 def test_forget_workers():
     first = iter(loader := DataLoader(range(2), num_workers=1, persistent_workers=True))
     assert iter(loader) is first
