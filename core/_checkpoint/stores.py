@@ -265,7 +265,7 @@ class _Remote(Store):
                 in_threads(self._remove_file, files, self.threads)
                 if not self._has_buckets and self._fs.isdir(self._at(name)):
                     self._fs.rmdir(self._at(name))
-                elif not inside:
+                else:  # some servers go on listing a folder that has been emptied
                     self._remove_file(self._at(name))
 
     def _remove_file(self, path: str) -> None:

@@ -93,11 +93,11 @@ class Call:
         return any(vars(each).get("batch_first") is False for each in self.model.modules())
 
     @contextmanager
-    def intercepting(self) -> Iterator[None]:
+    def intercepting(self, is_innermost: Callable[[], bool]) -> Iterator[None]:
         with ExitStack() as modes:
             if self.comm or self.world.device.type != "cpu":
-                modes.enter_context(_Functions(self))
-            modes.enter_context(_Operators(self))
+                modes.enter_context(_Functions(self, is_innermost))
+            modes.enter_context(_Operators(self, is_innermost))
             yield
 
     def tell(self, fact: str, cure: str, module: nn.Module | None = None) -> None:
@@ -189,12 +189,14 @@ class Call:
 
 
 class _Operators(compat.TorchDispatchMode):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_innermost: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._call = call
+        self._call, self._is_innermost = call, is_innermost
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         call, kwargs = self._call, kwargs or {}
+        if not self._is_innermost():
+            return operator(*args, **kwargs)
         if _draws(operator):
             result = call.draw(operator, args, kwargs)
             if call.axes is not None and not any(call.axes[each] for each in tensors_in([result])):
@@ -214,12 +216,14 @@ def _draws(operator: Any) -> bool:
 class _Functions(TorchFunctionMode):
     """For what has to change above autograd."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_innermost: Callable[[], bool]) -> None:
         super().__init__()
-        self._call = call
+        self._call, self._is_innermost = call, is_innermost
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         call, kwargs = self._call, kwargs or {}
+        if not self._is_innermost():
+            return function(*args, **kwargs)
         if function is F.batch_norm or function is torch.batch_norm:
             names = _NORM_ARGUMENTS if function is F.batch_norm else _KERNEL_ARGUMENTS
             given = dict(zip(names, args, strict=False)) | kwargs

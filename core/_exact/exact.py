@@ -178,9 +178,10 @@ class Exact:
 
     @contextmanager
     def _running_in(self, call: Call) -> Iterator[None]:
+        """Checkpointing around a whole model calls it anew, inside the backward of its first call."""
         outer, self._running = self._running, call
         try:
-            with call.intercepting():
+            with call.intercepting(lambda: self._running is call):
                 yield
         finally:
             self._running = outer
