@@ -7,21 +7,29 @@ WEED := build/seaweedfs/bin/weed
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow fuzz lint docs bench clean
+.PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow test-versions fuzz lint docs
+.PHONY: bench bench-models clean
 
-demo: .venv/.ready
-	$(BIN)/core run --accelerator cpu --devices 2 examples/digits.py
+demo: .venv-demo/.ready
+	.venv-demo/bin/core run --accelerator cpu --devices 2 examples/digits.py
 
 test: test-cpu test-xla
 
 # All that needs no GPU.
-test-all: test test-cluster test-stores test-slow
+test-all: test test-cluster test-stores test-slow test-versions
 
 test-slow: .venv/.ready .venv-xla/.ready $(WEED)
 	tests/cluster/install.sh
 	$(BIN)/python -m pytest -n 2 --slow -m slow
 	$(BIN)/python -m pytest --slow -m slow tests/cluster tests/stores
 	.venv-xla/bin/python -m pytest -n 2 --slow -m slow tests/xla
+
+# The main tests, on the oldest versions that we claim and on the newest.
+MAIN_TESTS := $(addprefix tests/,checkpoint distributed exact/test_draws.py launch/test_launch.py loaders mesh model \
+	plugins/test_contracts.py project/test_compat.py training)
+test-versions: .venv-oldest/.ready .venv-newest/.ready
+	.venv-oldest/bin/python $(PYTEST) $(MAIN_TESTS)
+	.venv-newest/bin/python $(PYTEST) $(MAIN_TESTS)
 
 # Draws training loops and compares them with plain PyTorch. It prints its seed: give that as SEED to repeat a run.
 PROGRAMS ?= 5000
@@ -44,9 +52,18 @@ test-cluster: .venv/.ready $(WEED)
 test-stores: .venv/.ready $(WEED)
 	$(BIN)/python -m pytest tests/stores
 
+# $(call from_conda,the folder in build/,the package)
+define from_conda
+	@command -v micromamba || { echo "$(2) comes from conda-forge: install micromamba first." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/$(1) --channel conda-forge $(2)
+endef
+
 $(WEED):
-	@command -v micromamba || { echo "The S3 server comes from conda-forge: install micromamba first." >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs
+	$(call from_conda,seaweedfs,seaweedfs)
+
+.PRECIOUS: build/python-%/bin/python
+build/python-%/bin/python:
+	$(call from_conda,python-$*,python=$*)
 
 # Needs a GPU, and a CUDA build of torch.
 test-cuda: .venv-cuda/.ready
@@ -78,6 +95,17 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
 	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS) build/performance.png
 
+# distilgpt2 and resnet18, on a GPU if there is one. DEVICES is the number of ranks for ddp and fsdp.
+DEVICES ?= 2
+bench-models: export BENCH_RESULTS := build/models.jsonl
+bench-models: export PYTHONPATH := tests
+bench-models: .venv-bench/.ready
+	mkdir -p build && rm -f $(BENCH_RESULTS)
+	for mode in eager compiled; do for model in distilgpt2 resnet18; do for layout in single:1 ddp:$(DEVICES) fsdp:$(DEVICES); do \
+		.venv-bench/bin/core run --strategy $${layout%:*} --devices $${layout#*:} benchmarks/models.py $$model $$mode || exit 1; \
+	done; done; done
+	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS)
+
 clean:
 	rm -rf .venv .venv-* build dist site
 
@@ -92,6 +120,9 @@ define environment
 endef
 PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/pyproject.toml)
 
+.venv-demo/.ready: pyproject.toml
+	$(call environment,'$(TORCH)' scikit-learn)
+
 .venv/.ready: $(PROJECTS)
 	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt,timm)
 
@@ -100,8 +131,22 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 	$(call environment,torch==2.9.0 'pluggy==1.6.*' -e plugins_xla -r requirements-test.txt)
 
 .venv-bench/.ready: $(PROJECTS) benchmarks/requirements.txt
-	$(call environment,'$(TORCH)' -r benchmarks/requirements.txt,timm)
+	$(call environment,'$(TORCH)' -e plugins_cuda -r benchmarks/requirements.txt,timm)
 
 .venv-cuda/.ready: $(PROJECTS)
 	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
 	$(call environment,-e 'plugins_cuda[fp8]' -r requirements-test.txt)
+
+# uv can ask for the lowest version of each dependency. The tests' own packages then take what fits beside those.
+UV := $(BIN)/uv --quiet
+FOR_MAIN_TESTS := -e . -r requirements-test.txt datasets peft timm
+.venv-oldest/.ready: $(PROJECTS) | .venv/.ready build/python-3.10/bin/python
+	$(UV) venv --clear --python build/python-3.10/bin/python $(@D)
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps -o $(@D)/lowest.txt pyproject.toml
+	$(UV) pip install --python $(@D) --constraints $(@D)/lowest.txt $(FOR_MAIN_TESTS)
+	touch $@
+
+.venv-newest/.ready: $(PROJECTS) | .venv/.ready build/python-3.15/bin/python
+	$(UV) venv --clear --python build/python-3.15/bin/python $(@D)
+	$(UV) pip install --python $(@D) $(FOR_MAIN_TESTS)
+	touch $@

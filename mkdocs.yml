@@ -10,6 +10,7 @@ nav:
       - meshes.md
       - checkpoints.md
       - exact.md
+      - recipes.md
       - migrating.md
   - Running:
       - launching.md

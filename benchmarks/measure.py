@@ -1,15 +1,21 @@
 """Time contenders in turns, so that a change in the machine's speed falls on all of them alike."""
 
+import ctypes
+import gc
 import itertools
 import json
 import os
 import random
+import re
 import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import psutil
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's malloc
 
 
 def in_turns(
@@ -51,6 +57,39 @@ def cost(work: Callable[[], object]) -> tuple[float, float]:
     done.set()
     watcher.join()
     return seconds, max(sizes) - sizes[0]
+
+
+def peak_memory(builders: Mapping[str, Callable[[], Callable[[], object]]], device) -> tuple[dict, dict[str, int]]:
+    """Build each contender's step. Returns the steps, and the most bytes that each holds during its second one."""
+    import torch
+
+    libc, steps, peaks = ctypes.CDLL(None), {}, {}
+
+    def held(what: str) -> int:
+        if device.type != "cpu":
+            return (torch.accelerator.memory_allocated if what == "RSS" else torch.accelerator.max_memory_allocated)()
+        return 1024 * int(re.findall(rf"Vm{what}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    def start_anew() -> int:
+        gc.collect()
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        if device.type != "cpu":
+            torch.accelerator.reset_peak_memory_stats()
+        return held("RSS")
+
+    libc.mallopt(_MMAP_THRESHOLD, 2**16)  # a freed tensor goes back to the system at once
+    for name, build in builders.items():
+        before = start_anew()
+        steps[name] = step = build()
+        step()
+        start_anew()
+        step()
+        peaks[name] = held("HWM") - before
+    # Where glibc itself arrives in a long run.
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_TRIM_THRESHOLD, 2**26)
+    return steps, peaks
 
 
 def record(case: str, samples: Mapping[str, list[float]], unit: str = "s") -> None:

@@ -1,4 +1,4 @@
-"""Turn the samples into the tables and the plot of docs/performance.md: `report.py RESULTS PLOT`."""
+"""Turn the samples into the tables and the plot of docs/performance.md: `report.py RESULTS [PLOT]`."""
 
 import json
 import statistics
@@ -67,6 +67,22 @@ def table(results: dict) -> None:
             print(f"{case}: {ours} takes {found:.2f} of {theirs}{verdict}")
 
 
+def table_of_models(results: dict) -> None:
+    """Each library as a multiple of hand-written PyTorch."""
+    names = ("core", "Fabric", "Accelerate")
+    print(f"| Case | Step by hand | {' | '.join(names)} | Memory by hand | {' | '.join(names)} |\n" + "|---" * 9 + "|")
+    for case in (each.removeprefix("time: ") for each in results if each.startswith("time: ")):
+        times, peaks = (results[f"{what}: {case}"]["samples"] for what in ("time", "memory"))
+        cells = [case, shown(times["plain"], "s")]
+        for name in names:
+            rounds = [ours / plain for ours, plain in zip(times.get(name, ()), times["plain"], strict=False)]
+            low, middle, high = statistics.quantiles(rounds, method="inclusive") if rounds else (0, 0, 0)
+            cells.append(f"{middle:.2f} ±{(high - low) / 2:.2f}" if rounds else "")
+        cells.append(shown(peaks["plain"], "B"))
+        cells += [f"{ratio(peaks[name], peaks['plain']):.2f}" if name in peaks else "" for name in names]
+        print(f"| {' | '.join(cells)} |")
+
+
 def plot(results: dict, path: str) -> None:
     cases = [case for case in CASES if case in results and {"plain", *PEERS} <= set(results[case]["samples"])]
     axes = (figure := Figure((8, 4.5), layout="constrained")).subplots()
@@ -86,5 +102,8 @@ def plot(results: dict, path: str) -> None:
 if __name__ == "__main__":
     with open(sys.argv[1]) as file:
         results = {each["case"]: each for each in map(json.loads, file)}
-    table(results)
-    plot(results, sys.argv[2])
+    if any(case.startswith("time: ") for case in results):
+        table_of_models(results)
+    else:
+        table(results)
+        plot(results, sys.argv[2])

@@ -137,7 +137,7 @@ class Runtime:
         self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
         randomness = Randomness(selection.config.seed, groups)
         models, tracker = Models(groups.model), BatchTracker(groups)
-        exactly = Exact(groups, models.shards) if selection.config.exact else None
+        exactly = Exact(groups, models.shards, models.modules) if selection.config.exact else None
         calls = self._calls = Calls(
             models.shards, self.strategy, selection.precision, casts, randomness, self._marker, exactly
         )

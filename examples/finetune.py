@@ -1,10 +1,13 @@
 """Fine-tune a pretrained language model on a text file. Run it again, and it goes on where it stopped.
 
     python examples/finetune.py book.txt
-    core run --devices 2 --strategy fsdp examples/finetune.py book.txt
+    core run --mesh replicate=2,shard=2 examples/finetune.py book.txt
+    core run --devices 2 examples/finetune.py book.txt --lora 8 --lr 1e-3
     core export finetuned weights.safetensors
 
-Each line is a sample. The default model is Hugging Face's DistilGPT2 (Apache 2.0), which is downloaded once.
+Each line is a sample. The default model is Hugging Face's DistilGPT2 (Apache 2.0), which is downloaded once. A
+tensor axis in the mesh needs a model that brings its own plan, as most recent ones do. With --lora, a checkpoint holds
+the adapter alone.
 """
 
 import argparse
@@ -32,6 +35,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--accumulate", type=int, default=2, help="batches for each step")
     parser.add_argument("--max-tokens", type=int, default=128, help="longer lines are cut")
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train an adapter of this rank, and freeze the rest")
+    parser.add_argument("--output", help="a folder for the trained model or adapter, which from_pretrained opens")
     parser.add_argument("--save-every", type=int, default=50, help="steps between two checkpoints")
     parser.add_argument("--max-steps", type=int, default=math.inf, help="stop early, after this step")
     args = parser.parse_args()
@@ -70,6 +75,10 @@ def main() -> None:
         with rt.rank_zero_first():
             tokenizer = AutoTokenizer.from_pretrained(args.model)
             model = AutoModelForCausalLM.from_pretrained(args.model).train()
+        if args.lora:
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=args.lora))
         lines = tokenizer(args.lines, truncation=True, max_length=args.max_tokens).input_ids
         training, held_out = random_split([[*line, tokenizer.eos_token_id] for line in lines], [0.9, 0.1])
         model, optimizer, training, held_out = rt.prepare(
@@ -110,15 +119,21 @@ def main() -> None:
                     step()
                     stop = rt.should_stop() or state["step"] >= args.max_steps
                     if stop or state["step"] % args.save_every == 0:
-                        rt.save(args.checkpoint, state, wait=stop)
+                        rt.save(args.checkpoint, state, wait=stop, skip_frozen=True)  # in the background
                     if stop:
                         rt.print(f"step {state['step']}: stopped and saved")
                         return
             if waiting:
                 step()
             state["epoch"] += 1
-            rt.save(args.checkpoint, state)
+            rt.save(args.checkpoint, state, wait=False, skip_frozen=True)
             rt.print(f"step {state['step']}: held-out perplexity {perplexity(rt, model, held_out):.4f}")
+
+        if args.output:
+            with rt.unsharded(model):
+                if rt.is_global_zero:
+                    model.save_pretrained(args.output)
+                    tokenizer.save_pretrained(args.output)
 
 
 if __name__ == "__main__":

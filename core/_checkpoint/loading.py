@@ -224,7 +224,7 @@ class _Loading:
     def _plan_optimizer(self, name: str, optimizer: Any, entry: Mapping[str, Any]) -> None:
         optimizers = Optimizers(self._parts)
         stored = self._stored(entry["state"])
-        optimizers.check_order(name, optimizers.names(optimizer, self._state), entry.get("names"))
+        optimizers.check_order(name, optimizers.names(optimizer, self._state), self._renamed(entry.get("names")))
         had_schedule = any("initial_lr" in group for group in stored.get("param_groups", ()))
         if had_schedule and not any("initial_lr" in group for group in optimizer.param_groups):
             self._notices.append(
@@ -247,6 +247,15 @@ class _Loading:
         else:
             unused = self._stored(entry.get("unused"))
         self._steps.append(optimizers.plan_gradients(optimizer, unused, is_local))
+
+    def _renamed(self, names: list[str | None] | None) -> list[str | None] | None:
+        """A parameter's name starts with that of its model, if the state holds that."""
+
+        def renamed(name: str | None) -> str | None:
+            prefix = next((f"{each}." for each in self._state if name and name.startswith(f"{each}.")), "")
+            return name and next((prefix + key for key in self._matching.renamed({name.removeprefix(prefix): 0})), None)
+
+        return names and list(map(renamed, names))
 
     def _plan_generator(self, generator: Any, state: Any) -> None:
         """A rank that the saving run did not have keeps its own stream, and so does another kind of device."""

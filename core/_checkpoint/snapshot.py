@@ -16,7 +16,7 @@ from core._checkpoint.tensors import is_whole
 from core._checkpoint.values import encode
 from core._checkpoint.weights import weights_of
 from core._checkpoint.writer import Writer
-from core._contracts.errors import CoreError
+from core._contracts.errors import CoreError, warn
 from core._model.placement import parameters_of
 from core._model.view import unwrap
 from core._training.unused import record_of
@@ -102,6 +102,15 @@ class Snapshot:
         shared: dict[str, Any] = {
             "state": {key: each for key, each in weights.items() if not (skipped and is_frozen[key])}
         }
+        if (
+            skipped
+            and not self._rank
+            and len(skipped) == sum(isinstance(each, nn.Parameter) for each in weights.values())
+        ):
+            warn(
+                f"skip_frozen leaves out all weights of a {type(unwrap(model)).__name__}, since none needs gradients. "
+                "If it is a moving average, save it without skip_frozen, under a path of its own. Else leave it out."
+            )
         if skipped:
             shared["skipped"] = skipped
         if config := config_of(unwrap(model)):

@@ -40,7 +40,11 @@ def encode(value: Any, where: str, store: Callable[[str, Tensor], str]) -> Any:
     kind = type(value)
     if isinstance(value, Tensor):
         return _encode_tensor(value, where, store)
-    if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSUmM":
+    if (
+        isinstance(value, numpy.ndarray | numpy.generic)
+        and value.dtype.kind in "biufcSUmM"
+        and not hasattr(value, "mask")
+    ):
         data = torch.from_numpy(numpy.frombuffer(value.tobytes(), numpy.uint8).copy())
         shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
         return {"numpy": [value.dtype.str, shape, store(where, data)]}

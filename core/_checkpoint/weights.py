@@ -160,6 +160,14 @@ def _match(
                 raise CoreError(f"It is for another model: {name} ties {key} to {first}, and there they differ.")
     keys = {key: _plain(key) if _plain(key) in stored else tied.get(id(value)) for key, value in live.items()}
     missing = [key for key, found in keys.items() if found is None and _plain(key) not in skipped]
+    thawed = [
+        key for key, found in keys.items() if found is None and _plain(key) in skipped and live[key].requires_grad
+    ]
+    if thawed:
+        matching.notices.append(
+            f"{name}'s {_some(thawed, 3)} are not frozen here, but were left out by skip_frozen, so they keep their "
+            "present values. Load the base weights first. What they learnt before they were frozen is not here."
+        )
     known = set(keys.values()) - {None}
     lists = {f"it lacks {name}'s": missing, f"{name} has no": [key for key in stored if key not in known]}
     if facts := ", and ".join(

@@ -42,6 +42,8 @@ Tag = Axis | Kind | None  # `None` for what was made from sizes and numbers
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _BROADCASTS = {"expand", "repeat", "copy"}
+_TURNS = {"flip": 1, "roll": 2}  # where their dimensions are among the arguments
+_REORDERS = {"sort", "topk", "index_select", "gather", "index", *_TURNS}
 
 
 @frozen
@@ -76,12 +78,14 @@ def tensors_in(values: Any) -> list[Tensor]:
 class Axes:
     """Attributes:
     refuted: Modules whose draw was taken to be for each sample, and was then used otherwise.
+    has_loop: The call has taken its samples one by one.
     """
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._tags: dict[int, tuple[weakref.ref[Tensor], Tag]] = {}
         self.refuted: list[nn.Module] = []
+        self.has_loop = False
 
     def __getitem__(self, tensor: Tensor) -> Tag:
         if (found := self._tags.get(id(tensor))) and found[0]() is tensor:
@@ -103,16 +107,17 @@ class Axes:
             self._check_guesses(described, operands, tags)
         tied.sort(key=lambda each: (each[1].guessed_in is not None, -each[0].numel()))
         at = described.dim_at
-        dim = (
-            None
-            if at is None
-            else args[at]
-            if at < len(args)
-            else kwargs.get("dim", 0 if "dim" not in operator.__name__ else None)
-        )
+        default = -1 if described.name in ("sort", "topk") else None if "dim" in operator.__name__ else 0
+        dim = None if at is None else args[at] if at < len(args) else kwargs.get("dim", default)
         is_masked = described.selects and (
             described.name != "index" or any(each.dtype == torch.bool for each in operands[1:])
         )
+        if tied and self._rows > 1 and isinstance(first := tags[0], Axis) and operands[0] is args[0]:
+            is_along = isinstance(dim, int) and dim % max(args[0].dim(), 1) == first.dim
+            self.has_loop |= is_along and (described.name == "unbind" or (described.name == "select" and args[2] == 1))
+            is_masked |= described.name in _REORDERS and self._reorders(described.name, args, first.dim, is_along)
+        # With a lone sample, a weight that is repeated for each sample does not grow.
+        is_repeated = self._rows == 1 and described.name in ("expand", "repeat") and list(args[1][:1]) == [1]
         for output in tensors_in([result]):
             if any(output is each for each, _ in tied) and described.name not in (*_RESHAPES, "t", "transpose"):
                 continue
@@ -121,8 +126,17 @@ class Axes:
                 self[output] = axis
             elif tied or Kind.LOST in tags:
                 self[output] = Kind.LOST
-            elif all(tags) and output.numel() <= max(each.numel() for each in operands):
+            elif all(tags) and not is_repeated and output.numel() <= max(each.numel() for each in operands):
                 self[output] = Kind.WEIGHTS
+
+    def _reorders(self, name: str, args: Any, at: int, is_along: bool) -> bool:
+        """An index that is made from sizes alone, as in `x[arange(len(x)), last]`, is taken to keep the order."""
+        if name in _TURNS:
+            dims = args[_TURNS[name]] if len(args) > _TURNS[name] else ()
+            return not dims or any(each % args[0].dim() == at for each in dims)
+        if name == "index":
+            return at < len(args[1]) and args[1][at] is not None and self[args[1][at]] is not None
+        return is_along and (name in ("sort", "topk") or self[args[2]] is not None)
 
     def _moved(
         self, operator: _Operator, args: Any, dim: Any, before: torch.Size, axis: Axis, after: torch.Size

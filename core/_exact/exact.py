@@ -14,7 +14,8 @@ from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
 from core._distributed.shards import Shards
 from core._exact.call import Call, Rows
-from core._exact.notices import Notices
+from core._exact.notices import BY_SAMPLE, Notices
+from core._utils import compat
 from core._utils.checksums import is_due
 from core._utils.graphs import nodes_of
 from core._utils.seeds import derive, positions
@@ -38,7 +39,9 @@ class Exact:
         is_alone: A rank may call a model by itself.
     """
 
-    def __init__(self, groups: Groups, shards: Shards) -> None:
+    def __init__(self, groups: Groups, shards: Shards, modules: Callable[[], Iterator[nn.Module]]) -> None:
+        """`modules` gives those of the prepared models."""
+        self._modules, self._counters = modules, dict[int, int]()
         self._groups, self._shards, self._strategy = groups, shards, groups.world.strategy
         self._seed, self._steps = self._strategy.config.seed, 0
         self._threads = self._strategy.ranks_share_process
@@ -93,6 +96,13 @@ class Exact:
     def watch(self) -> None:
         """From here to the backward, the script's own draws would differ by rank."""
         self._mark = self._positions() if self._watches else None
+        self._counters = self._norm_counters()
+
+    def _norm_counters(self) -> dict[int, int]:
+        """Batch norm writes to its counter whenever it runs in training mode."""
+        modules = self._modules() if self._watches else ()
+        counters = (compat.own_buffers(each).get("num_batches_tracked") for each in modules if each.training)
+        return {id(each): compat.version_of(each) for each in counters if each is not None and not each.is_inference()}
 
     def _positions(self) -> tuple[int, ...]:
         accelerator = self._strategy.accelerator
@@ -100,6 +110,11 @@ class Exact:
         return *positions(), hash(None if state is None else state.numpy().tobytes())
 
     def look_for_outside_draws(self) -> None:
+        if self._mark and any(self._counters.get(key, now) != now for key, now in self._norm_counters().items()):
+            self.notices.tell(
+                "A batch-norm layer has run outside the model's call, on this rank's samples alone",
+                "Call that part from a method of the prepared model, or prepare it as a model of its own.",
+            )
         if self._mark and self._mark != self._positions():
             self.notices.tell(
                 "The training loop draws random numbers outside the model's call",
@@ -166,6 +181,8 @@ class Exact:
                 "Choose another batch size.",
                 module,
             )
+        if call.axes.has_loop and any(samples is None for _, samples in call.drawn.values()):
+            call.tell("loops over its samples, and draws numbers that belong to none", BY_SAMPLE, call.model)
         call.axes = None
         if self._watches and host[:2] != positions()[:2]:
             call.tell("draws from Python's or NumPy's generator", "Draw with torch.", call.model)
@@ -191,6 +208,7 @@ class Exact:
         entered = ExitStack()
 
         def enter(*_: Any) -> None:
+            self._counters = {}  # batch norm may run again
             entered.enter_context(self._running_in(call))
 
         outputs = [each for each in flatten(result) if isinstance(each, Tensor)]

@@ -130,7 +130,8 @@ def of_gradients(step: Step, scale: float) -> str:
         return f"The model's outputs agree, but its backward does not. {_PLAN}"
     return (
         "The model's outputs agree, but the gradients do not. Check that count= is what the loss is the mean of, that "
-        "the loss does not compare a rank's samples with each other, and that only rt.clip_grad_norm changes gradients."
+        "the loss does not compare a rank's samples with each other, and that nothing which changes gradients, "
+        "such as a clipping threshold, depends on the ranks."
     )
 
 
@@ -159,8 +160,8 @@ def _of_forward(run: Run, module: str, has_loader: bool) -> str:
     if not has_loader:
         return f"{fact} No prepared loader gave its input, so give one process all ranks' samples, in rank order."
     return (
-        f"{fact} It or its input depends on the rank, or on the other samples of the batch. Gather those with "
-        "rt.all_gather(..., sync_grads=True)."
+        f"{fact} It, its weights or its input depend on the ranks, or on the other samples of the batch. Gather "
+        "those with rt.all_gather(..., sync_grads=True)."
     )
 
 
@@ -179,6 +180,8 @@ def of_update(run: Run, optimizer: str) -> str:
     fact = f"From equal gradients, {optimizer} gives other weights."
     if run["accelerator"] != "cpu":
         return f"{fact} {_kernel(run)}"
+    if run["strategy"] == "ddp":
+        return f"{fact} One of its settings, such as the weight decay, depends on the rank or the number of ranks."
     return (
         f"{fact} One of its settings depends on the number of ranks, or it needs whole weights, which "
         f"{run['strategy']} does not give it: then use ddp, or plan='whole'."

@@ -236,3 +236,28 @@ def test_generators_of_python_and_numpy_are_stored_for_each_rank(rt):
         rt.save(folder, saved := made(rt.global_rank))
         rt.load(folder, loaded := made(9))
     assert [each.random() for each in loaded.values()] == [each.random() for each in saved.values()]
+
+
+def test_rename_does_not_leave_an_optimizers_state_with_other_weights(tmp_path):
+    with core.Runtime(accelerator="cpu") as rt:
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        state = {"model": rt.prepare(model), "optimizer": rt.prepare(torch.optim.AdamW(model.parameters()))}
+        rt.save(tmp_path, state)
+        with pytest.raises(core.CoreError, match="lists its parameters in another order"):
+            rt.load(tmp_path, state, rename=lambda key: str(1 - int(key[0])) + key[1:])
+
+
+def test_what_skip_frozen_may_lose_is_named(tmp_path):
+    with core.Runtime(accelerator="cpu") as rt:
+        model = rt.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).requires_grad_(False))
+        with pytest.warns(core.CoreWarning, match="leaves out all weights of a Sequential"):
+            rt.save(tmp_path, {"model": model}, skip_frozen=True)
+        model[1].requires_grad_()
+        rt.save(tmp_path, {"model": model}, skip_frozen=True)
+        with pytest.warns(core.CoreWarning, match=r"0.weight, 0.bias are not frozen here"):
+            rt.load(tmp_path, {"model": model.requires_grad_()})
+
+
+def test_a_masked_array_is_refused(tmp_path):
+    with core.Runtime(accelerator="cpu") as rt, pytest.raises(core.CoreError, match="MaskedArray"):
+        rt.save(tmp_path, {"values": numpy.ma.masked_array([1, 2], [0, 1])})

@@ -176,3 +176,14 @@ def test_fp8_trains_where_the_card_has_it():
     if cards.ask_driver().cards[0].capability < (8, 9):
         pytest.skip("this GPU has no float8")
     assert core.launch(train, accelerator="cuda", devices=1, precision="fp8") == [("Float8Linear", True)]
+
+
+def test_batches_that_are_copied_ahead_arrive_whole():
+    def sums(rt):
+        rows, busy, found = torch.arange(64.0)[:, None].expand(-1, 2**20), torch.randn(4096, 4096, device=rt.device), []
+        for batch in rt.prepare(DataLoader(rows, 2, num_workers=2)):
+            busy @ busy  # the device lags behind the host
+            found.append(batch.double().mean(1))
+        return torch.cat(found).tolist()
+
+    assert core.launch(sums, accelerator="cuda", devices=1) == [list(range(64))]

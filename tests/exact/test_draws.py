@@ -172,6 +172,11 @@ def masked(x):
 UNTIED = {
     "a mask": (masked, r"Sequential.0 (Calling) draws random numbers that cannot be tied"),
     "two views": (lambda x: F.dropout(torch.cat([x, x])).chunk(2)[0], "cannot be tied"),
+    "a flip": (lambda x: F.dropout(x.flip(0)).flip(0), "cannot be tied"),
+    "a roll": (lambda x: F.dropout(x.roll(1, 0)), "cannot be tied"),
+    "sorted samples": (lambda x: F.dropout(x[x.sum(1).argsort()]), "cannot be tied"),
+    "selected samples": (lambda x: F.dropout(x.index_select(0, x.sum(1).argsort())), "cannot be tied"),
+    "a loop": (lambda x: torch.stack([each + torch.rand(()) for each in x]), "loops over its samples"),
     "a flat size": (lambda x: x * torch.rand(x.numel()).view_as(x), "cannot be tied"),
     "a coincidence": (lambda x: x * torch.rand(4), "only happens to have the batch's size"),
     "another operator": (lambda x: x + torch.poisson(x.detach().abs()), "(Calling) draws with poisson"),
@@ -198,6 +203,37 @@ def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
             rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
             rt.optimizer_step(optimizer)
     assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
+
+
+@ranks.case(sizes=[2])
+def test_batch_norm_that_is_called_past_the_model_is_named(rt):
+    model, loader = rt.prepare(normed(), DataLoader(regression(16), 4))
+    with told() as messages:
+        for x, _ in loader:
+            rt.backward(model[1](model[0](x)).square().mean())
+    assert ["has run outside the model's call" in each for each in messages] == [True] * rt.is_global_zero
+
+
+@ranks.case
+def test_a_weight_that_is_repeated_for_each_sample_is_drawn_for_each(rt):
+    class Query(Calling):
+        def forward(self, x):
+            return F.dropout(self.weight.repeat(16).expand(len(x), -1))
+
+    model, loader = rt.prepare(Query(None), DataLoader(torch.ones(rt.world_size, 4), 1))
+    for x in loader:
+        assert len(rt.gather_samples(model(x)).unique(dim=0)) == rt.world_size
+
+
+@ranks.case(sizes=[2])
+def test_sorting_and_picking_within_each_sample_keeps_it_tied(rt):
+    def picked(x):
+        x = x.flip(1).sort().values.topk(3).values
+        return F.dropout(x[torch.arange(len(x)), x.argmax(1)])
+
+    model, loader = rt.prepare(Calling(picked), DataLoader(regression(16), 8))
+    for x, _ in loader:
+        assert 0 < rt.gather_samples(model(x)).count_nonzero() < 16  # and there is no warning
 
 
 def test_with_it_off_one_process_trains_to_the_bit_as_plain_pytorch():

@@ -176,3 +176,27 @@ def test_launch_refuses_bad_input_before_it_starts_anything():
     ]:
         with pytest.raises(core.CoreError, match=message):
             core.launch(*arguments, **settings)
+
+
+def test_a_ranks_own_exception_comes_back_where_it_can_be_pickled():
+    class Diverged(Exception):
+        pass
+
+    class Odd(Exception):
+        def __init__(self, *, step):
+            super().__init__(step)
+
+    def fail(rt, make):
+        if rt.global_rank == rt.world_size - 1:
+            raise make()
+        rt.barrier()
+
+    def error_of(make, devices):
+        with pytest.raises(core.RankError) as caught:
+            core.launch(fail, make, devices=devices)
+        return caught.value.error
+
+    assert type(error := error_of(lambda: Diverged(3), 2)) is Diverged
+    assert error.args == (3,)
+    assert error_of(lambda: Odd(step=3), 1) is None
+    assert error_of(lambda: Diverged(each for each in ()), 1) is None

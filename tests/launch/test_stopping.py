@@ -10,6 +10,8 @@ import pytest
 import torch
 from support import ROOT, alive, assert_same, finish, run, start, wait_until, write
 
+from builtin_plugins.launcher import lines
+
 PREEMPTED = """
     import pathlib, sys, time, torch, core
 
@@ -101,6 +103,21 @@ def test_lines_stay_whole_and_are_marked_by_rank(tmp_path):
     assert sorted(result.stdout.splitlines()) == [f"[rank {n}] {str(n) * 4995}" for n in range(3) for _ in range(200)]
     assert sorted(result.stderr.splitlines()) == [f"[rank {n}] ff no end" for n in range(3)]
     assert (tmp_path / "rank-2.log").read_text().replace("ff no end", "") == ("2" * 4995 + "\n") * 200
+
+
+def test_a_log_gets_only_the_last_state_of_a_progress_bar(tmp_path):
+    script = write(tmp_path / "train.py", "import tqdm; list(tqdm.trange(50, mininterval=0, miniters=1))")
+    shown = run("core", "run", "--devices", "2", "--log-dir", tmp_path, script).stderr
+    assert len(shown.splitlines()) == shown.count("50/50") == 2
+    assert re.fullmatch(r"100%.*50/50.*\n", (tmp_path / "rank-0.log").read_text())
+
+
+def test_a_long_progress_bar_leaves_a_line_now_and_then(monkeypatch):
+    settled = lines.SettledLines()
+    assert settled.take(b"text\r") + settled.take(b"\n\r1/9\r2/9") == b"text\n"
+    monkeypatch.setattr(lines, "_REDRAW_SECONDS", -1)
+    assert settled.take(b"\r3/") == b"2/9\n"
+    assert settled.take(b"9\n") + settled.rest() == b"3/9\n"
 
 
 def test_rank_zeros_progress_bar_is_drawn_while_it_runs(tmp_path):

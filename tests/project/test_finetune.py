@@ -24,8 +24,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def finetune(folder, name, devices, strategy, *words):
-    settings = ["--devices", devices, "--strategy", strategy, "--precision", "64"]
+def finetune(folder, name, devices, strategy, *words, mesh="auto"):
+    settings = ["--devices", devices, "--strategy", strategy, "--mesh", mesh, "--precision", "64"]
     own = ["--model", "tiny", "--checkpoint", name, "--epochs", 2, "--lr", 0.02, "--batch-size", 4 // devices, *words]
     output = run("core", "run", *settings, ROOT / "examples/finetune.py", "text", *own, cwd=folder).stdout
     return [float(each) for each in re.findall(r"perplexity (\S+)", output)]
@@ -40,3 +40,18 @@ def test_a_run_that_moves_from_fsdp_to_ddp_ends_as_one_process(folder):
         run("core", "export", name, f"{name}.safetensors", cwd=folder)
     assert_same(weights := load_file(folder / "moved.safetensors"), load_file(folder / "whole.safetensors"), atol=1e-7)
     GPT2LMHeadModel.from_pretrained(folder / "tiny").load_state_dict(weights, strict=True)
+
+
+@pytest.mark.slow
+def test_an_adapter_trains_on_a_mesh_as_in_one_process(folder):
+    first, *_, last = finetune(folder, "lora", 1, "single", "--lora", 2, "--output", "one")
+    assert last < first
+    finetune(folder, "meshed", 4, "fsdp", "--lora", 2, "--max-steps", 5, mesh="replicate=2,shard=2")
+    assert finetune(folder, "meshed", 2, "ddp", "--lora", 2, "--output", "two")[-1] == last
+    assert_same(*(load_file(folder / each / "adapter_model.safetensors") for each in ("one", "two")), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_core_verify_passes_it(folder):
+    words = "--devices", 2, "--steps", 4, ROOT / "examples/finetune.py", "text", "--model", "tiny"
+    assert "agree" in run("core", "verify", *words, cwd=folder).stdout

@@ -1,0 +1,30 @@
+"""Each use of another library ends as its run in one process does, and resumes bit for bit."""
+
+import functools
+
+import pytest
+from support import assert_same
+from uses import USES, train_all
+
+import core
+
+# transformers takes its loss in float32, and Muon orthogonalizes in bfloat16.
+ROUNDING = {"lora": 1e-5, "stream": 1e-5, "stateful_stream": 1e-5, "muon": 3e-3, "images": 1e-6}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    @functools.cache
+    def of(strategy):
+        folder, devices = tmp_path_factory.mktemp(strategy), 1 if strategy == "single" else 2
+        return core.launch(train_all, folder, list(USES), accelerator="cpu", strategy=strategy, devices=devices)[0]
+
+    return of
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_it_ends_as_in_one_process_and_resumes_bit_for_bit(results, strategy, name):
+    assert_same(results(strategy)[name, False], results("single")[name, False], ROUNDING.get(name, 1e-9))
+    for each in (strategy, "single"):
+        assert_same(results(each)[name, True], results(each)[name, False], atol=0)
