@@ -9,7 +9,7 @@ examples/digits.py.
 
 import argparse
 
-import timm
+import timm.optim
 import torch
 import torch.nn.functional as F
 from PIL import Image

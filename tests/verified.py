@@ -58,6 +58,7 @@ def backward(rt, model, x, y):
 def train(rt):
     model, plain = network(), DataLoader(texts(), 4, shuffle=True, drop_last="gather" in WAY)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01 * (rt.world_size if WAY == "rate" else 1))
+    optimizer.param_groups[0]["weight_decay"] *= rt.world_size if WAY == "decay" else 1
     has_plan = WAY != "wrong plan" or rt.world_size > 1
     model, optimizer, loader = rt.prepare(model, optimizer, plain, plan=plan() if has_plan else None)
     state = {"model": model, "optimizer": optimizer}

@@ -22,3 +22,5 @@ except RuntimeError:
 sys.path.remove(folder)
 
 timm = import_module("timm")
+for part in ("optim", "scheduler"):
+    import_module(f"timm.{part}")

@@ -126,7 +126,7 @@ class Exact:
         if self._running and (self._threads or torch.initial_seed() == self._running.seed):
             return function(*args, **kwargs)
         self.has_begun = True
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not _is_in_backward():
             self.look_for_outside_draws()
         inputs = [each for each in flatten((args, kwargs)) if isinstance(each, Tensor) and not each.is_nested]
         batch, host, state = self._batch_of(inputs), positions(), torch.get_rng_state()
@@ -190,7 +190,9 @@ class Exact:
             kinds = [samples is None for _, samples in call.drawn.values()]
             self.notices.note_draws(type(call.model).__name__, (alike, kinds))
         self._groups.mixes_gradients |= call.has_normalized and call.needs_gradients
-        if self._mark:
+        if _is_in_backward():
+            self._counters = {}
+        elif self._mark:
             self.watch()
 
     @contextmanager
@@ -216,6 +218,11 @@ class Exact:
             if node.next_functions:  # the others belong to the parameters, and outlive this graph
                 node.register_prehook(enter)
                 node.register_hook(lambda *_: entered.close())
+
+
+def _is_in_backward() -> bool:
+    """Checkpointing repeats a call there, with the generators put back."""
+    return compat.current_backward() >= 0
 
 
 def _fits(rows: Rows, inputs: Sequence[Tensor]) -> bool:

@@ -113,6 +113,8 @@ def of_gradients(step: Step, scale: float) -> str:
         return _of_forward(run, module, has_loader=bool(step.ours["batches"]))
     if step.ranks[0]["gathers"] and parts > 1 and (not losses or _are_close(*losses, step.tolerance.closest)):
         return GATHER
+    if not losses and len({_samples([each]) for each in step.ranks}) > 1:
+        return "loss.backward() weighs the ranks equally, but this batch is split unevenly. Use rt.backward(loss)."
     ratio = losses[0] / losses[1] if losses and losses[1] else scale
     if parts > 1 and _are_close(ratio, 1 / parts, 0.2):
         return (
@@ -165,8 +167,13 @@ def _of_forward(run: Run, module: str, has_loader: bool) -> str:
     )
 
 
-def of_rates(run: Run, rates: Sequence[tuple[float, float]]) -> str | None:
-    for theirs, ours in rates:
+def of_settings(run: Run, settings: Sequence[tuple[tuple[str, float], tuple[str, float]]]) -> str | None:
+    for (name, theirs), (_, ours) in settings:
+        if name != "lr" and not _are_close(theirs, ours, 1e-3):
+            return (
+                f"The optimizer's {name} is {theirs:.3g}, and {ours:.3g} on one process with the same global batch. "
+                "Let it depend neither on the rank nor on the number of ranks."
+            )
         if not _are_close(theirs, ours, 1e-3):
             return (
                 f"The learning rate is {theirs:.3g}, and {ours:.3g} on one process with the same global batch. If the "
@@ -181,7 +188,7 @@ def of_update(run: Run, optimizer: str) -> str:
     if run["accelerator"] != "cpu":
         return f"{fact} {_kernel(run)}"
     if run["strategy"] == "ddp":
-        return f"{fact} One of its settings, such as the weight decay, depends on the rank or the number of ranks."
+        return f"{fact} One of its settings depends on the rank or the number of ranks."
     return (
         f"{fact} One of its settings depends on the number of ranks, or it needs whole weights, which "
         f"{run['strategy']} does not give it: then use ddp, or plan='whole'."

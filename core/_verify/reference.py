@@ -22,7 +22,7 @@ from core._model.placement import parameters_of
 from core._utils.trees import map_tree
 from core._verify import causes, errors
 from core._verify.evidence import on_host
-from core._verify.watched import Side, gradients_in, rates_of
+from core._verify.watched import Side, gradients_in, settings_of
 
 _DOING = {"start": "makes a Runtime", "prepare": "calls prepare", "end": "has ended"}
 
@@ -155,8 +155,8 @@ class Reference(Side):
         message, parameters, buffers = self._receive("weights"), parameters_of(optimizer), self.buffers()
         found = map(errors.of_update, message["weights"], parameters, self._before_update)
         worst, error = errors.largest(self._names_in(optimizer), list(found))
-        self._row["weights"], rates = error, list(zip(message["rates"], rates_of(optimizer), strict=False))
-        if cause := causes.of_rates(self._run, rates):
+        self._row["weights"], settings = error, list(zip(message["settings"], settings_of(optimizer), strict=False))
+        if cause := causes.of_settings(self._run, settings):
             self._differ(worst, error, cause)
         if error > self._tolerance.update:
             self._differ(worst, error, causes.of_update(self._run, type(optimizer).__name__))

@@ -18,7 +18,7 @@ from core._data.workers import is_variant
 from core._distributed.objects import gather_objects
 from core._model.placement import parameters_of
 from core._verify.evidence import on_host
-from core._verify.watched import Side, gradients_in, rates_of
+from core._verify.watched import Side, gradients_in, settings_of
 
 
 class Subject(Side):
@@ -90,7 +90,7 @@ class Subject(Side):
     def after_update(self, optimizer: Optimizer) -> None:
         self._run_graph()
         weights, buffers = self._whole(parameters_of(optimizer)), self._named(self.buffers())
-        self._send("weights", weights=weights, buffers=buffers, rates=rates_of(optimizer))
+        self._send("weights", weights=weights, buffers=buffers, settings=settings_of(optimizer))
         self._go_on()
 
     def _run_graph(self) -> None:

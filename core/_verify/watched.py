@@ -150,8 +150,15 @@ class Side:
             raise SystemExit(0)
 
 
-def rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+def settings_of(optimizer: Optimizer) -> list[tuple[str, float]]:
+    """Those with torch's names. An adaptive optimizer keeps others there, which follow the rounding."""
+    return [
+        (name, float(each))
+        for group in optimizer.param_groups
+        for name in ("lr", "weight_decay", "momentum", "betas", "eps")
+        for each in flatten(group.get(name))
+        if isinstance(each, int | float | Tensor)
+    ]
 
 
 def gradients_in(optimizer: Optimizer) -> list[Tensor | None]:

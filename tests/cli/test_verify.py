@@ -51,6 +51,7 @@ def test_a_right_script_agrees(way, settings):
         ("sum", "a sum over the batch"),
         ("token mean", "count=tokens"),
         ("rate", "scales the rate or its schedule by the world size"),
+        pytest.param("decay", "weight_decay is 0.02, and 0.01 on one process", marks=slow),
         ("unprepared", "a loader that was not prepared"),
         ("gather", "sync_grads=True"),
         ("wrong plan", "first differs at the output of 1 (Gated). The plan splits"),

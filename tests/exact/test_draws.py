@@ -205,6 +205,18 @@ def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
     assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
 
 
+@ranks.case(sizes=[2], each=[{"is_reentrant": True}, {"is_reentrant": False}])
+def test_a_checkpoint_around_the_model_has_its_masks_and_draws_no_warning(rt, is_reentrant):
+    model = nn.Sequential(nn.BatchNorm1d(4).double(), Calling(F.dropout))
+    model, loader = rt.prepare(model, DataLoader(regression(16), 4))
+    for x, _ in loader:
+        outputs = [checkpoint(model, x.requires_grad_(), use_reentrant=is_reentrant) for _ in range(2)]
+        for output in outputs:
+            model.zero_grad()
+            rt.backward(output.sum())
+            assert_same(model[1].weight.grad, rt.mean(output.sum(0)))
+
+
 @ranks.case(sizes=[2])
 def test_batch_norm_that_is_called_past_the_model_is_named(rt):
     model, loader = rt.prepare(normed(), DataLoader(regression(16), 4))

@@ -17,7 +17,7 @@ def results(tmp_path_factory):
     @functools.cache
     def of(strategy):
         folder, devices = tmp_path_factory.mktemp(strategy), 1 if strategy == "single" else 2
-        return core.launch(train_all, folder, list(USES), accelerator="cpu", strategy=strategy, devices=devices)[0]
+        return core.launch(train_all, folder, accelerator="cpu", strategy=strategy, devices=devices)[0]
 
     return of
 
@@ -25,6 +25,8 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_it_ends_as_in_one_process_and_resumes_bit_for_bit(results, strategy, name):
-    assert_same(results(strategy)[name, False], results("single")[name, False], ROUNDING.get(name, 1e-9))
-    for each in (strategy, "single"):
-        assert_same(results(each)[name, True], results(each)[name, False], atol=0)
+    ours, alone = results(strategy)[name], results("single")[name]
+    for runs in (ours, alone):
+        assert not isinstance(runs, str), runs
+        assert_same(*runs, atol=0)
+    assert_same(ours[0], alone[0], ROUNDING.get(name, 1e-9))

@@ -1,7 +1,7 @@
 """Other libraries, as their own docs use them. Each use gives its state, its step, and what it has reached."""
 
 import copy
-import itertools
+import traceback
 import warnings
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def lora(rt, size, folder):
     """A mapped dataset, gradient checkpointing, `generate` and `save_pretrained`."""
     words, base = tokenizer(), from_transformers(pad_token_id=0).double()
     plain = copy.deepcopy(base)
-    base.gradient_checkpointing_enable()
+    base.activation_checkpointing_enable()
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear")).double()
     rows = datasets.Dataset.from_dict({"text": TEXTS}).map(lambda row: words(row["text"]), remove_columns="text")
     loader = DataLoader(rows, size, True, collate_fn=transformers.DataCollatorForLanguageModeling(words, mlm=False))
@@ -101,8 +101,10 @@ def stateful_loader(rt, size, folder):
 
 
 def muon(rt, size, folder):
-    model = mlp()
-    matrices, others = ([each for each in model.parameters() if (each.dim() == 2) is kind] for kind in (True, False))
+    """As its authors advise, it steps the hidden layers' matrices."""
+    model = mlp().insert(2, torch.nn.Linear(8, 8).double())
+    matrices = [model[0].weight, model[2].weight]
+    others = [model[0].bias, model[2].bias, *model[3].parameters()]
     state = prepared(rt, model, torch.optim.Muon(matrices, 0.02), DataLoader(regression(13), size, shuffle=True))
     state["adamw"] = rt.prepare(torch.optim.AdamW(others, 0.02))
 
@@ -163,7 +165,7 @@ USES = {each.__name__: each for each in (lora, stream, stateful_stream, stateful
 
 def train(name, folder, resumes):
     """The first run saves on its way, and the second goes on from there."""
-    with core.Runtime(seed=0, exact=name == "images") as rt, warnings.catch_warnings():
+    with core.Runtime(seed=0, timeout=60, exact=name == "images") as rt, warnings.catch_warnings():
         warnings.simplefilter("error", core.CoreWarning)
         warnings.filterwarnings("ignore", ".*The training loop draws")  # mixup's numbers are the same on all ranks
         state, step, result = USES[name](rt, GLOBAL_BATCH // rt.world_size, folder)
@@ -180,6 +182,13 @@ def train(name, folder, resumes):
         return weights(rt, state["model"]) | result() | {"steps": torch.tensor(state["step"])}
 
 
-def train_all(outer, folder, names):
+def train_all(outer, folder):
+    """For each use, the results of its two runs, or a traceback."""
     outer.close()
-    return {key: train(key[0], Path(folder, key[0]), key[1]) for key in itertools.product(names, (False, True))}
+    results = {}
+    for name in USES:
+        try:
+            results[name] = [train(name, Path(folder, name), resumes) for resumes in (False, True)]
+        except Exception:
+            results[name] = traceback.format_exc()
+    return results

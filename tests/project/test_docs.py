@@ -15,7 +15,7 @@ RECIPES = BLOCKS.pop("recipes.md")
 
 
 def assert_runs(blocks, folder, *settings):
-    source = "\n".join(blocks).replace("import timm", "from vision import timm")
+    source = "\n".join(blocks).replace("import timm", "import vision, timm")
     launcher = ["python"] if re.search(r"core\.(launch|testing)", source) else ["core", "run", "--devices", "2"]
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))}
     assert "Warning" not in run(*launcher, *settings, write(folder / "page.py", source), cwd=folder, env=env).stderr

@@ -1,7 +1,9 @@
 import json
+import re
 
+import pytest
 from installs import Venv, build, commit_copy, project
-from support import ROOT, write
+from support import DIGITS, ROOT, run, write
 
 SCRIPT = """
     import core
@@ -56,6 +58,24 @@ def test_installing_from_a_git_url(tmp_path):
     name, ranks, path = environment.run("python", write(tmp_path / "train.py", SCRIPT)).stdout.split()
     assert (name, ranks) == ("cpu", "1")
     assert path.startswith(str(environment.site))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_trains_outside_the_checkout(installer, source, wheels, tmp_path):
+    environment = Venv(tmp_path)
+    if source == "git":
+        commit_copy(ROOT, tmp_path / "repository")
+    what = f"git+file://{tmp_path}/repository" if source == "git" else next(wheels.glob("core-*.whl"))
+    if installer == "pip":
+        environment.install(what)
+    else:  # uv does not see the borrowed packages, and would download torch
+        run("uv", "pip", "install", "--python", environment.bin / "python", "--no-deps", "--no-cache", what)
+    assert environment.run("python", "-c", "import core; print(core.__file__)").stdout.startswith(str(environment.site))
+    result = environment.run("core", "run", "--devices", 2, write(tmp_path / "digits.py", DIGITS.read_text()))
+    assert float(re.findall(r"accuracy: (.*)%", result.stdout)[0]) >= 97
+    assert "epochs" not in result.stderr  # no progress bar, since this is no terminal
 
 
 def test_discovery_survives_damaged_and_leftover_metadata(installed, tmp_path):
