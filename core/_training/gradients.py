@@ -346,6 +346,8 @@ class Gradients:
             self._clipped = torch.stack([*overflows, *([] if self._clipped is None else [self._clipped])]).any()
         norm = self._shards.clip(parameters, max_norm)
         for one, members in own.items():
+            if one.stage is Stage.EMPTY:  # what an earlier step has used is in use again, so a save keeps it
+                one.stage = Stage.READY
             if one.count and (bases := [one.count.base[id(each)] for each in members if id(each) in one.count.base]):
                 self._shards.multiply(bases, clip_factor(norm, max_norm))
         for one, members in sets.items():

@@ -280,3 +280,16 @@ def test_gradients_that_an_unprepared_optimizer_has_used_are_not_stored(rt):
         rt.save(folder, state := {"model": model, "optimizer": optimizer})
         rt.load(folder, state)
     assert [each.grad for each in model.parameters()] == [None] * 4
+
+
+@pytest.mark.parametrize("precision", ["32", "16-mixed"])
+def test_gradients_that_are_clipped_again_after_their_step_are_saved(tmp_path, precision):
+    with core.Runtime(accelerator="cpu", precision=precision) as rt:
+        model, optimizer = rt.prepare(model := mlp(), adamw(model.parameters()))
+        rt.backward(plain_loss(model, *regression(4).tensors))
+        rt.optimizer_step(optimizer)
+        rt.clip_grad_norm(model, 0.1)
+        expected = [each.grad.clone() for each in model.parameters()]
+        rt.save(tmp_path, state := {"model": model, "optimizer": optimizer})
+        rt.load(tmp_path, state)
+        assert_same([each.grad for each in model.parameters()], expected, atol=0)

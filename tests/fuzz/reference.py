@@ -94,6 +94,7 @@ class Reference(Objects):
         for parameter in self.held(optimizer):
             if isinstance(self.means[parameter].value, torch.Tensor):
                 self.means[parameter].value = self.means[parameter].value * (max_norm / (norm + 1e-6)).clamp(max=1)
+        self.used -= set(self.held(optimizer))
         self.overflows += not norm.isfinite()
         self.is_scaled = False
         return norm.item()
@@ -129,7 +130,7 @@ class Reference(Objects):
         self.optimizers[optimizer] = self.make_optimizer(self.setup.optimizers[optimizer])
 
     def resume(self):
-        """A checkpoint leaves out the gradients that a step has used."""
+        """A checkpoint leaves out the gradients that a step has used, unless they have been clipped since."""
         for parameter in self.used:
             parameter.grad = None
         self.filled -= self.used
