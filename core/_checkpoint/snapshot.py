@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from core._checkpoint.entries import kinds_of
 from core._checkpoint.hub import config_of
@@ -58,6 +59,8 @@ class Snapshot:
         return self._encode(value, where, f"rank-{self._rank}/", lambda _: True)
 
     def _encode_entry(self, name: str, kind: str, state: Mapping[str, Any]) -> None:
+        if isinstance(state[name], DataLoader) and state[name] in self._parts.loaders.progress and not self._rank:
+            warn(f"{name} does not know how far its prepared loader has got. Save the loader that prepare returned.")
         parts, item = self._parts, state[name]
         shared, own = self._split(kind, item, state)
         is_trained = kind in ("model", "optimizer") or (isinstance(item, Tensor) and item.requires_grad)

@@ -19,7 +19,7 @@ from core._data.indexed import IndexedReader
 from core._data.norms import allow_lone_sample
 from core._data.order import Share
 from core._data.prefetch import Prefetcher
-from core._data.progress import Progress, Reading
+from core._data.progress import Progress, Reading, generator_states, set_generator_states
 from core._data.streams import CURE, StreamReader
 from core._data.tracker import BatchTracker, Pass, Split
 from core._distributed.layout import Groups
@@ -109,14 +109,18 @@ class Loader:
         dataset = loader.dataset
         is_shared = self._share.ranks > 1 or (shard in (True, "same") and comm.world_size > 1)
         subset = derive(list(map(int, dataset.indices))) if is_shared and type(dataset) is Subset else None
-        rows = gather_objects(comm, (seed, number, self._reader.size(), subset))
-        for rank, (*_, size, subset) in enumerate(rows if is_shared else ()):
+        # A sampler may have seeded a generator of its own from this rank's stream. All ranks go on with rank 0's.
+        lends = is_shared and comm.rank == 0 and not isinstance(dataset, IterableDataset)
+        states = generator_states(loader) if lends else {}
+        rows = gather_objects(comm, (seed, number, self._reader.size(), states, subset))
+        set_generator_states(loader, rows[0][3])
+        for rank, (*_, size, _, subset) in enumerate(rows if is_shared else ()):
             if size != rows[0][2]:
                 raise CoreError(
                     f"A loader's sampler has {rows[0][2]} entries on rank 0 but {size} on rank {rank}. Give every rank "
                     "the whole dataset and let prepare split it, or keep your own split with shard='already'."
                 )
-            if subset != rows[0][3]:
+            if subset != rows[0][4]:
                 threads = comm.strategy.ranks_share_process
                 raise CoreError(
                     f"A loader's Subset holds other samples on rank {rank} than on rank 0, so a random split differs: "

@@ -63,9 +63,7 @@ class Progress:
             self.reading.overtaken = True
         self.seed, self.epoch, self._resumes = state["seed"], state["epoch"], True
         self.reading = Reading(self.epoch, state["position"], state["generators"], batches)
-        for name, generator in _generators(loader):
-            if name in state["generators"]:
-                set_state_of(generator, state["generators"][name])
+        set_generator_states(loader, state["generators"])
         self.note(loader)
 
     def _listen(self, loader: DataLoader[Any]) -> None:
@@ -99,3 +97,9 @@ def _generators(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
 
 def generator_states(loader: DataLoader[Any]) -> dict[str, Any]:
     return {name: state_of(generator) for name, generator in _generators(loader)}
+
+
+def set_generator_states(loader: DataLoader[Any], states: Mapping[str, Any]) -> None:
+    for name, generator in _generators(loader):
+        if name in states:
+            set_state_of(generator, states[name])

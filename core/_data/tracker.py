@@ -65,13 +65,14 @@ class BatchTracker:
         self._passes: list[Pass] = []
         self._trained: list[Pass] = []
         self._weight = 1.0
+        self._unaveraged: Split | None = None  # the latest batch, until a `mean` comes
         self._told: set[str] = set()
         self.has_seen_batch = False
 
     def hand_out(self, current: Pass, split: Split) -> None:
         if not self._passes or self._passes[-1] is not current:
             self._passes = [each for each in self._passes if each.open and each is not current] + [current]
-        current.last, self.has_seen_batch = split, True
+        current.last, self._unaveraged, self.has_seen_batch = split, split, True
         current.seen.add(split)
         current.untrained += 1
         current.unused += 1
@@ -103,10 +104,18 @@ class BatchTracker:
 
     def weight_in_mean(self, counted: bool) -> float:
         """The same for a `mean`, which may come before a backward, after it, or without one."""
+        last, self._unaveraged = self._unaveraged, None
         if not self._passes:
+            if last and (last.fillers if counted else len(set(last.sizes)) > 1):
+                self._tell(
+                    "late mean",
+                    "rt.mean comes after a pass whose last batch was split unevenly among the ranks, and cannot tell "
+                    "whether it is about that batch. The result may differ from one process's. Call it inside the "
+                    "loop, for each batch, and add up what it returns.",
+                )
             return 1.0
         latest = self._passes[-1]
-        passes = [each for each in self._passes if each is latest or (each.unused and each.open)]
+        passes = [each for each in self._passes if each is latest or (each.unused and each.open)] + self._around(latest)
         passes += self._trained if not latest.untrained and latest in self._trained else []
         self._check_order(passes, self._groups.world)
         candidates = {split for each in passes for split in _candidates(each, each.reads_ahead)}
@@ -116,11 +125,15 @@ class BatchTracker:
                 self._tell_of_rows(each)
         return self._weigh("mean", candidates, range(self._comm.world_size), counted)
 
+    def _around(self, latest: Pass) -> list[Pass]:
+        """After an inner loop was left by `break`, a call may be about its batch, or about the outer loop's."""
+        return [] if latest.open or latest.unused else [each for each in self._passes if each.open][-1:]
+
     def _weigh(self, call: str, candidates: set[Split], among: Sequence[int], counted: bool) -> float:
         if len(candidates) == 1 or len({split.fillers if counted else split.shape for split in candidates}) == 1:
             return candidates.pop().weight(self._comm.rank, among)
         effect = "a filler may be counted" if counted else "the ranks weigh equally"
-        self._tell(call, f"so {effect} and the result differs slightly from one process's")
+        self._tell_of_several(call, f"so {effect} and the result may differ from one process's")
         return 1.0
 
     def unweighted(self, unless_trained: bool = False) -> None:
@@ -143,7 +156,7 @@ class BatchTracker:
         if latest.last and latest.last.replicated:
             latest.unused = 0
             return latest.last
-        passes = [each for each in self._passes if each.unused or each is latest]
+        passes = [each for each in self._passes if each.unused or each is latest] + self._around(latest)
         self._check_order(passes, self._groups.world)
         candidates = {split for each in passes for split in _candidates(each, each.reads_ahead)}
         latest.unused, latest.evaluates = 0, True
@@ -153,7 +166,7 @@ class BatchTracker:
             candidates = fitting or candidates
         if len({split.fillers for split in candidates}) == 1:
             return next((split for split in candidates if not split.replicated), None)
-        self._tell("gather_samples", "so a filler may be counted as a sample")
+        self._tell_of_several("gather_samples", "so a filler may be counted as a sample")
         return None
 
     def _check_order(self, passes: Sequence[Pass], comm: Communicator) -> None:
@@ -179,13 +192,17 @@ class BatchTracker:
                 "rt.backward(loss, count=len(x))."
             )
 
-    def _tell(self, call: str, effect: str) -> None:
-        if call not in self._told and self._comm.is_global_zero:
-            self._told.add(call)
-            warn(
-                f"Several batches were fetched before this {call}, and they are not split alike among the ranks. "
-                f"It cannot tell which one is meant, {effect}. {_CURE}"
-            )
+    def _tell_of_several(self, call: str, effect: str) -> None:
+        self._tell(
+            call,
+            f"Several batches were fetched before this {call}, and they are not split alike among the ranks. "
+            f"It cannot tell which one is meant, {effect}. {_CURE}",
+        )
+
+    def _tell(self, cause: str, message: str) -> None:
+        if cause not in self._told and self._comm.is_global_zero:
+            self._told.add(cause)
+            warn(message)
 
 
 def _candidates(current: Pass, ahead: bool) -> set[Split]:

@@ -9,6 +9,7 @@ import torchmetrics
 from datasets.distributed import split_dataset_by_node
 from support import Ranks, shared_folder, told
 from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 from uses import Pictures
 from vision import timm
 
@@ -81,3 +82,13 @@ def test_a_subclass_that_changes_the_batches_of_a_stream_is_refused(rt):
     for kind in (Yields, Returns):
         with pytest.raises(core.CoreError, match="has an __iter__ of its own"):
             list(rt.prepare(kind(datasets.Dataset.from_dict({"at": [1]}).to_iterable_dataset())))
+
+
+@ranks.case
+def test_a_stateful_loader_shuffles_alike_whatever_seeded_it(rt):
+    torch.manual_seed(rt.global_rank)
+    loader = rt.prepare(raw := StatefulDataLoader(range(9), 2, shuffle=True))
+    assert sorted(at for batch in loader for at in rt.gather_samples(batch).tolist()) == list(range(9))
+    with shared_folder(rt) as folder, told() as messages:
+        rt.save(folder, {"loader": raw})
+    assert not rt.is_global_zero or "Save the loader that prepare returned" in messages[0]

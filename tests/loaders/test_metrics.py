@@ -55,6 +55,29 @@ def test_a_mean_after_several_unlike_batches_warns(rt):
     assert not rt.is_global_zero or "fetched before this mean" in messages[0]
 
 
+@ranks.case(sizes=[3], each=[{"count": None}, {"count": 1}])
+def test_a_mean_after_a_pass_that_ended_unevenly_warns(rt, count):
+    model, loader = rt.prepare(mlp(), DataLoader(regression(7), 2))
+    for x, y in loader:
+        rt.backward(loss := plain_loss(model, x, y))
+    with told() as messages:
+        rt.mean(loss, count)
+    assert not rt.is_global_zero or "Call it inside the loop" in messages[0]
+
+
+@ranks.case(sizes=[3])
+def test_an_inner_loop_that_was_left_does_not_hide_the_outer_batch(rt):
+    outer, inner = rt.prepare(DataLoader([90.0], 2), DataLoader(torch.arange(12.0), 2))
+    for x in outer:
+        for batch in inner:
+            assert rt.mean(batch.mean()) == 2.5
+            break
+        assert rt.gather_samples(x).tolist() == [90]
+        with told() as messages:
+            rt.mean(x.mean())
+        assert not rt.is_global_zero or "fetched before this mean" in messages[0]
+
+
 @ranks.case(each=[{}, {"mesh": "tensor=3"}])
 def test_padded_samples_are_those_of_one_process(rt):
     def collate(rows):
