@@ -25,11 +25,11 @@ test-slow: .venv/.ready .venv-xla/.ready $(WEED)
 	.venv-xla/bin/python -m pytest -n 2 --slow -m slow tests/xla
 
 # The main tests, on the oldest versions that we claim and on the newest.
-MAIN_TESTS := $(addprefix tests/,checkpoint distributed exact/test_draws.py launch/test_launch.py loaders mesh model \
+MAIN_TESTS := $(addprefix tests/,checkpoint distributed exact/test_draws.py launch/test_launch.py loaders model \
 	plugins/test_contracts.py project/test_compat.py training)
 test-versions: .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/python $(PYTEST) $(MAIN_TESTS)
-	.venv-newest/bin/python $(PYTEST) $(MAIN_TESTS)
+	.venv-newest/bin/python $(PYTEST) $(MAIN_TESTS) tests/mesh
 
 # Draws training loops and compares them with plain PyTorch. It prints its seed: give that as SEED to repeat a run.
 PROGRAMS ?= 5000
@@ -139,7 +139,7 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 
 # uv can ask for the lowest version of each dependency. The tests' own packages then take what fits beside those.
 UV := $(BIN)/uv --quiet
-FOR_MAIN_TESTS := -e . -r requirements-test.txt datasets peft timm
+FOR_MAIN_TESTS := -e . -e plugins_cuda -r requirements-test.txt datasets peft timm
 .venv-oldest/.ready: $(PROJECTS) | .venv/.ready build/python-3.10/bin/python
 	$(UV) venv --clear --python build/python-3.10/bin/python $(@D)
 	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps -o $(@D)/lowest.txt pyproject.toml

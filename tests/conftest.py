@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -10,6 +11,12 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--programs", type=int, default=120, help="how many programs tests/fuzz draws")
     parser.addoption("--program-seed", type=int, default=0, help="the seed that it draws them with")
+
+
+def pytest_configure(config):
+    """With more ranks than cores, gloo's threads spin less if they do not pre-empt the one that they wait for."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import json
@@ -180,6 +181,8 @@ def launch(job: core.Job, strategy: core.Strategy) -> None:
     if fork:
         compat.preload_compiler()
     gc.freeze()  # collecting torch's objects would copy their pages in each rank, and delay the launcher's exit
+    if "triton" in sys.modules:  # at exit it would list its frozen objects as leaks, after the job's last words
+        atexit.register(gc.unfreeze)
     folder = tempfile.mkdtemp(prefix="core-ranks-")
     try:
         agent = _Agent(RankMain(job, os.dup(0) if fork else None, folder), rendezvous, strategy)

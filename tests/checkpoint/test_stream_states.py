@@ -71,7 +71,9 @@ def test_a_stream_of_datasets_goes_on_a_million_samples_in_without_reading_them(
 
     def loader():
         stream = rows.to_iterable_dataset(num_shards=2).map(note, batched=True, batch_size=100)
-        return rt.prepare(DataLoader(stream, 100, num_workers=workers))
+        return rt.prepare(
+            DataLoader(stream, 100, num_workers=workers, multiprocessing_context="fork" if workers else None)
+        )
 
     def note(batch):
         read[0] += len(batch["at"])

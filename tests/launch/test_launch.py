@@ -102,7 +102,8 @@ def test_an_argument_must_not_contradict_the_launcher(tmp_path, flags, arguments
 
 WAITS = """
     import pathlib, time, torch, core
-    with core.Runtime() as rt:
+    if __name__ == "__main__":
+        rt = core.Runtime()
         for batch in rt.prepare(torch.utils.data.DataLoader(["x" * 10**6] * 10**4, num_workers=1)):
             rt.barrier()
             pathlib.Path("started").touch()

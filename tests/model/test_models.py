@@ -105,7 +105,7 @@ def test_copies_are_independent_and_pickles_are_plain():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, *filter(None, [vars(torch.jit).get("script")])])
 def test_scripted_and_traced_modules(convert):
     with core.Runtime(precision="64") as rt:
         assert_same(rt.prepare(convert(mlp(dtype=torch.float32)))(X), mlp(dtype=torch.float32).double()(X.double()))
