@@ -217,15 +217,16 @@ def test_bad_calls_name_the_cure(rt):
 
 @ranks.case(sizes=(2,))
 def test_a_gather_allocates_its_result_and_no_copy(rt):
-    tensor = torch.ones(256, 1024)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result = rt.all_gather(tensor)
-    sizes = [event.self_cpu_memory_usage for event in profile.events()]
-    bare = torch.empty(2 * tensor.numel())
-    with torch.profiler.profile(profile_memory=True) as profile:
-        torch.distributed.all_gather_single(bare, tensor.view(-1))
-    own = sum(size for size in sizes if size > 0)
-    assert own - sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) == result.nbytes
+    def allocated(call):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            call()
+        return sum(max(each.self_cpu_memory_usage, 0) for each in profile.events() if each.name.startswith("aten::"))
+
+    tensor, result = torch.ones(256, 1024), torch.empty(2 * 256 * 1024)
+    gather = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+    assert (
+        allocated(lambda: rt.all_gather(tensor)) - allocated(lambda: gather(result, tensor.view(-1))) == result.nbytes
+    )
 
 
 @ranks.case
