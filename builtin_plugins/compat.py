@@ -75,7 +75,7 @@ def local_tensor(tensor: Any) -> Tensor:
 
 def makes_dtensor(node: Any) -> bool:
     """This node of a graph is that of `DTensor.from_local`."""
-    return bool(node.name() == "_FromTorchTensorBackward")
+    return type(node).__name__ == "_FromTorchTensorBackward"
 
 
 class _Wait(torch.autograd.Function):

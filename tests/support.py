@@ -31,6 +31,8 @@ BIN = Path(sys.executable).parent
 # With these variables a process has the simulated device, and a back end for it that behaves as NCCL does.
 _DOUBLES = [str(ROOT / "tests/doubles/nccl"), str(ROOT / "examples/sim_plugin"), os.environ.get("PYTHONPATH")]
 LIKE_NCCL = {"PYTHONPATH": os.pathsep.join(filter(None, _DOUBLES))}
+# torch 2.9 can neither shard what is split, nor reduce gradients that only some ranks have. The manual says so.
+IS_OLDEST_TORCH = torch.__version__ < "2.10"
 DIGITS = ROOT / "examples" / "digits.py"
 
 

@@ -24,6 +24,8 @@ class Placed:
 class BySample:
     """Stands in for a map-style dataset, also for a `worker_init_fn`, and takes `Placed` indices."""
 
+    _dataset: Any
+
     def __init__(self, dataset: Any) -> None:
         vars(self)["_dataset"] = dataset
 

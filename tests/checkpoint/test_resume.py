@@ -79,7 +79,8 @@ def train(rt, state, pause):
         for x, y in state["loader"]:
             state["batch"] += 1
             with rt.no_sync(model, state["batch"] % 2):
-                rt.backward(plain_loss(model, *(torch.cat([each, each / 2]) for each in (x, y))), count=len(x))
+                output = model(torch.cat([x, x / 2]))
+                rt.backward((output - torch.cat([y, y / 2])).square().mean(), count=len(x))
             if state["batch"] % 2 == 0:
                 rt.optimizer_step(optimizer)
                 optimizer.zero_grad()

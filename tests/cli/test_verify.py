@@ -31,7 +31,7 @@ def plugin(folder, source):
     ("way", "settings"),
     [
         ("gather with gradients", "--devices 2"),
-        ("closure", "--mesh tensor=2"),
+        pytest.param("closure", "--mesh tensor=2", marks=slow),
         pytest.param("bare step", "--devices 3", marks=slow),
         pytest.param("launch", "--devices 2", marks=slow),
         pytest.param("", "--devices 1", marks=slow),
@@ -48,11 +48,11 @@ def test_a_right_script_agrees(way, settings):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("sum", "a sum over the batch"),
+        pytest.param("sum", "a sum over the batch", marks=slow),
         ("token mean", "count=tokens"),
         ("rate", "scales the rate or its schedule by the world size"),
         pytest.param("decay", "weight_decay is 0.02, and 0.01 on one process", marks=slow),
-        ("unprepared", "a loader that was not prepared"),
+        pytest.param("unprepared", "a loader that was not prepared", marks=slow),
         ("gather", "sync_grads=True"),
         ("wrong plan", "first differs at the output of 1 (Gated). The plan splits"),
     ],

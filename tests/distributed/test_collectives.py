@@ -223,7 +223,7 @@ def test_a_gather_allocates_its_result_and_no_copy(rt):
         return sum(max(each.self_cpu_memory_usage, 0) for each in profile.events() if each.name.startswith("aten::"))
 
     tensor, result = torch.ones(256, 1024), torch.empty(2 * 256 * 1024)
-    gather = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+    gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
     assert (
         allocated(lambda: rt.all_gather(tensor)) - allocated(lambda: gather(result, tensor.view(-1))) == result.nbytes
     )

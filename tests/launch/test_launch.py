@@ -119,7 +119,12 @@ def test_a_job_listens_on_loopback_and_leaves_no_process(tmp_path, victim, sign)
     wait_until((tmp_path / "started").exists)
     launcher = psutil.Process(job.pid)
     processes = [launcher, *launcher.children(recursive=True)]
-    listening = {each.laddr.ip for one in processes for each in one.net_connections() if each.status == "LISTEN"}
+    listening = {
+        each.laddr.ip
+        for one in processes
+        for each in psutil.net_connections()
+        if each.pid == one.pid and each.status == "LISTEN"
+    }
     [launcher, *launcher.children()][-victim].send_signal(sign)
     wait_until(lambda: not any(map(alive, processes)), 20)
     assert finish(job, code=None).returncode in (-sign, 128 + sign)
@@ -136,7 +141,9 @@ def test_plain_rank_variables_and_a_runtime_made_again(tmp_path):
                 time.sleep(0.3 * rt.is_global_zero)
     """
     results = by_hand(write(tmp_path / "train.py", source), {}, {})
-    assert [(each.stdout, each.returncode) for each in results] == [(f"env {rank} 0 2\n" * 3, 0) for rank in range(2)]
+    assert [(re.sub(r"\[Gloo.*\n", "", each.stdout), each.returncode) for each in results] == [
+        (f"env {rank} 0 2\n" * 3, 0) for rank in range(2)
+    ]
 
 
 def test_ranks_that_chose_differently_stop_at_the_start(tmp_path):

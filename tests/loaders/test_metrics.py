@@ -69,6 +69,7 @@ def test_a_mean_after_a_pass_that_ended_unevenly_warns(rt, count):
 def test_an_inner_loop_that_was_left_does_not_hide_the_outer_batch(rt):
     outer, inner = rt.prepare(DataLoader([90.0], 2), DataLoader(torch.arange(12.0), 2))
     for x in outer:
+        assert rt.mean(x.mean()) == 90
         for batch in inner:
             assert rt.mean(batch.mean()) == 2.5
             break

@@ -7,7 +7,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_parity, assert_same, mlp, plain_loss, regression, whole
+from support import IS_OLDEST_TORCH, Ranks, adamw, assert_parity, assert_same, mlp, plain_loss, regression, whole
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.nn.functional import mse_loss
@@ -95,7 +95,7 @@ def test_a_blocks_output_may_be_changed_in_place(rt):
     assert_parity(rt, model, loss=lambda model, x, y: mse_loss(model(torch.stack([x, x])).mul_(2).mean(0), y))
 
 
-@ranks.case(sizes=(2, 3))
+@ranks.case(sizes=(1,) if IS_OLDEST_TORCH else (2, 3))
 def test_a_branch_may_be_taken_on_one_rank_only(rt):
     class Branching(Tower):
         def forward(self, x):

@@ -191,10 +191,12 @@ KILLS = """
 """
 
 
+@pytest.mark.slow
 def test_killed_at_50_random_moments_the_url_holds_a_whole_version(url, tmp_path):
     run("python", write(tmp_path / "kills.py", KILLS), url, cwd=tmp_path)
     assert len({name.rpartition("/")[0] for name in files_at(url)}) == 2
 
 
+@pytest.mark.slow
 def test_two_jobs_and_a_reader_on_one_url_never_cost_a_checkpoint(rt, url, tmp_path):
     assert_jobs_cost_no_checkpoint(rt, tmp_path, url, rounds=30, pause=0.5)
