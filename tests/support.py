@@ -91,13 +91,15 @@ class Ranks:
     sizes in `slow`, it is a slow test, and those have a launch of their own.
     """
 
-    def __init__(self, *sizes, defaults=(), **settings):
+    def __init__(self, *sizes, defaults=(), slow=(), **settings):
+        self.slow = slow  # sizes on which all its cases are slow tests
         self.sizes, self.defaults, self.settings, self.cases = sizes, dict(defaults), settings, {}
         self.results = functools.cache(self._launch)
 
     def case(self, function=None, *, sizes=None, slow=(), each=({},), **settings):
         if function is None:
             return functools.partial(self.case, sizes=sizes, slow=slow, each=each, **settings)
+        slow = (*slow, *self.slow)
         variants = {",".join(f"{key}={value}" for key, value in one.items()): one for one in each}
         for label, variant in variants.items():
             self.cases[function.__name__, label] = function, sizes or self.sizes, slow, settings, variant

@@ -95,7 +95,9 @@ def train(rt, state, pause):
 SETTINGS = [{"strategy": "fsdp"}, {"precision": "16-mixed"}, {"precision": "bf16-true"}]
 
 
-@ranks.case(slow=[3], each=[*({"kind": kind} for kind in LOADERS), *({"kind": "shuffled", **one} for one in SETTINGS)])
+@ranks.case(
+    slow=[1, 3], each=[*({"kind": kind} for kind in LOADERS), *({"kind": "shuffled", **one} for one in SETTINGS)]
+)
 def test_stopped_anywhere_it_ends_bit_for_bit_as_the_unbroken_run(rt, kind):
     folder = rt.broadcast(tempfile.mkdtemp() if rt.is_global_zero else None)
     numbers, state = itertools.count(), fresh(rt, kind)
@@ -177,6 +179,7 @@ def moving(rt, path, batches, batch_size):
     return whole(state["model"].state_dict()), state["streamed"], torch.rand(1).item()
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_strategies_and_world_sizes_in_the_middle_of_a_step(tmp_path):
     for strategy, size, batches in [("ddp", 2, 2), ("fsdp", 3, 2), ("single", 1, 1), ("fsdp", 2, 9)]:
         results = core.launch(moving, tmp_path / "run", batches, 6 // size, strategy=strategy, devices=size, seed=size)

@@ -65,7 +65,7 @@ def test_a_worker_that_has_run_out_does_not_start_again(tmp_path):
             assert [x.tolist() for x, _ in second] == [x.tolist() for x, _ in batches]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_stream_of_datasets_goes_on_a_million_samples_in_without_reading_them(tmp_path, workers):
     import datasets
 

@@ -56,6 +56,7 @@ def sim(tmp_path_factory, wheels):
     return environment
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_two_simulated_devices_and_is_traced(sim):
     assert len((ROOT / "examples" / "sim_plugin" / "core_sim.py").read_text().splitlines()) <= 40
     assert listing(sim)["accelerators"][0]["name"] == "sim"
@@ -186,6 +187,7 @@ def test_many_plugins_cost_their_number_at_the_start_and_nothing_in_a_step(tmp_p
         pytest.param("strategy", ["strategy periodic", "step 3: apart", "step 4: equal"], marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_tutorial_works_as_it_is_written(installed, name, expected):
     page = (ROOT / "docs" / f"writing-a-{name}.md").read_text()
     environ = {"PATH": f"{installed.bin}:/usr/bin:/bin", "PIP_NO_INDEX": 1, "PIP_NO_BUILD_ISOLATION": 0}

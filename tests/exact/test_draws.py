@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import core
 
-ranks = Ranks(2, 3, defaults={"exact": True, "seed": 0})
+ranks = Ranks(2, 3, slow=[3], defaults={"exact": True, "seed": 0})
 
 
 class Calling(nn.Module):

@@ -56,6 +56,7 @@ def test_checkpointing_repeats_the_same_draws():
         assert_same(ours, theirs)
 
 
+@pytest.mark.slow
 def test_bert_ends_as_on_one_rank_also_with_a_tensor_axis():
     assert_as_alone(["BERT", "BERT eager"], 2, DDP, FSDP, ("mesh", "tensor=2"))
 

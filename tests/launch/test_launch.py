@@ -15,7 +15,14 @@ import core
 
 @pytest.mark.parametrize(
     "launcher",
-    ["python", "core run --devices 2", "core run --devices 3", "torchrun --standalone --nproc-per-node 2"],
+    [
+        "python",
+        "core run --devices 2",
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ("core run --devices 3", "torchrun --standalone --nproc-per-node 2")
+        ),
+    ],
 )
 def test_the_example_trains_and_counts_each_sample_once(launcher):
     output = run(*launcher.split(), DIGITS).stdout

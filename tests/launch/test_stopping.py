@@ -150,6 +150,7 @@ def test_a_bad_job_option_is_named(tmp_path, words):
     assert error.startswith(f"core: {words} is not valid. Give")
 
 
+@pytest.mark.slow
 def test_eight_jobs_at_once_do_not_meet_each_other(tmp_path):
     source = "import sys, core\nwith core.Runtime() as rt: rt.print(rt.all_gather(int(sys.argv[1])).tolist())"
     jobs = [start("core", "run", "--devices", "2", write(tmp_path / f"{n}.py", source), n) for n in range(8)]

@@ -18,7 +18,7 @@ from transformer import PLAN, Transformer, build, prepared, texts, token_loss, t
 
 import core
 
-ranks = Ranks(2, 4)
+ranks = Ranks(2, 4, slow=[4])
 TENSOR, HYBRID, BOTH, COPIES = "tensor=2", "replicate=2,shard=2", "shard=2,tensor=2", "replicate=2,tensor=2"
 MLP = {"0": "column", "2": "row"}
 
@@ -51,7 +51,7 @@ def test_a_transformer_ends_as_in_plain_pytorch_and_gathers_no_activation(rt, ki
     assert not [each for each in logged if "is gathered" in each]
 
 
-@ranks.case(slow=[4], each=on(TENSOR, BOTH, how=["eager", "tied", "checkpointed", "odd vocabulary"]))
+@ranks.case(each=on(TENSOR, BOTH, how=["eager", "tied", "checkpointed", "odd vocabulary"]))
 def test_variants_of_llama(rt, how):
     changes = {"eager": {"attn_implementation": "eager"}, "tied": {"tie_word_embeddings": True, "pad_token_id": 13}}
     model, _ = build("Llama", **changes.get(how, {"vocab_size": 23} if how == "odd vocabulary" else {}))
@@ -62,14 +62,14 @@ def test_variants_of_llama(rt, how):
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (how == "tied")
 
 
-@ranks.case(slow=[4], each=on(TENSOR, BOTH, kernel=["foreach", "fused"]))
+@ranks.case(each=on(TENSOR, BOTH, kernel=["foreach", "fused"]))
 def test_optimizers_keep_their_kernels_for_many_tensors(rt, kernel):
     optimizer = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-4, **{kernel: True})
     state = assert_trains_alike(rt, *build("hand-written"), optimizer)
     assert state["optimizer"].param_groups[0][kernel]
 
 
-@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH))
+@ranks.case(each=on(TENSOR, HYBRID, BOTH))
 def test_a_plain_backward_and_torchs_own_clipping_work(rt):
     model, plan = build("hand-written")
     reference, (x, y) = deepcopy(model), texts(4).tensors
@@ -81,7 +81,7 @@ def test_a_plain_backward_and_torchs_own_clipping_work(rt):
     assert_same(weights(rt, model), reference.state_dict())
 
 
-@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH), precision="16-mixed")
+@ranks.case(each=on(TENSOR, HYBRID, BOTH), precision="16-mixed")
 def test_an_overflow_in_one_shard_skips_the_step_everywhere(rt):
     state = assert_trains_alike(rt, *build("hand-written"))  # autocast leaves float64 alone
     before, (x, y) = weights(rt, model := state["model"]), texts(2).tensors
@@ -103,7 +103,7 @@ def test_a_meta_model_gets_the_weights_of_one_process(rt):
     assert_same(weights(rt, rt.prepare(meta(), plan=PLAN)), expected, atol=0)
 
 
-@ranks.case(slow=[4], each=on(TENSOR, HYBRID, BOTH))
+@ranks.case(each=on(TENSOR, HYBRID, BOTH))
 def test_evaluation_has_each_sample_once(rt):
     model, plan = build("Llama")
     data, expected = texts(5), model(texts(5).tensors[0]).logits
@@ -211,7 +211,7 @@ STYLES = {
 }
 
 
-@ranks.case(slow=[4], each=on(TENSOR, BOTH, plan=STYLES))
+@ranks.case(each=on(TENSOR, BOTH, plan=STYLES))
 def test_any_plan_gives_the_same_result(rt, plan):
     assert_parity(rt, mlp(), plan=STYLES[plan])
 
@@ -260,7 +260,7 @@ def test_what_would_be_wrong_in_a_tensor_group_is_named(rt):
     assert all(words in each for words, each in zip(expected * rt.is_global_zero, messages, strict=True))
 
 
-@ranks.case(each=on(TENSOR, BOTH), slow=[4])
+@ranks.case(each=on(TENSOR, BOTH))
 def test_a_whole_weight_between_torchs_own_styles_is_found_out(rt):
     model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 1)).double()
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1), plan=STYLES["torch's"])
@@ -298,7 +298,7 @@ def test_a_map_is_ignored_without_a_tensor_axis(rt):
     assert_parity(rt, mlp(), plan={"no.such.layer": "column"})
 
 
-@ranks.case(slow=[4], each=on(TENSOR, BOTH))
+@ranks.case(each=on(TENSOR, BOTH))
 def test_a_compiled_model_trains(rt):
     model, plan = build("hand-written", depth=1)
     expected, _ = train_plainly(model)
@@ -319,7 +319,7 @@ def test_runtimes_in_a_row_leave_no_threads_behind(rt):
     assert threads[-1] <= threads[1] + 2, threads
 
 
-@ranks.case(each=on(TENSOR, "shard=2", BOTH), slow=[4])
+@ranks.case(each=on(TENSOR, "shard=2", BOTH))
 def test_a_write_to_a_slice_of_a_weight_is_kept(rt):
     model, reference = rt.prepare(mlp(), plan=MLP), mlp()
     for each in (model, reference):

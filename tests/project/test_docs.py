@@ -32,6 +32,7 @@ def test_the_recipes_run_without_a_warning(strategy, tmp_path):
 
 
 @pytest.mark.parametrize("library", ["hydra", "optuna"])
+@pytest.mark.slow
 def test_the_recipes_that_launch_their_ranks(library, tmp_path):
     (recipe,) = (each for each in RECIPES if f"import {library}" in each)
     assert_runs([recipe], tmp_path)

@@ -31,6 +31,7 @@ def finetune(folder, name, devices, strategy, *words, mesh="auto"):
     return [float(each) for each in re.findall(r"perplexity (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_a_run_that_moves_from_fsdp_to_ddp_ends_as_one_process(folder):
     first, _, last = finetune(folder, "whole", 1, "single")
     assert last < first / 2
