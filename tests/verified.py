@@ -50,6 +50,7 @@ def backward(rt, model, x, y):
         ours, keys = logits[:, 0], logits[:, 1]
         keys = rt.all_gather(keys, sync_grads=WAY != "gather", cat_dim=0)
         loss = F.cross_entropy(ours @ keys.T, torch.arange(len(x), device=rt.device) + rt.data_rank * len(x))
+    loss = loss * 20 if WAY == "overflows" else loss
     is_counted = WAY not in ("sum", "token mean", "gather", "gather with gradients")
     rt.backward(loss, count=(y != PADDING).sum() if is_counted else None)
     return loss

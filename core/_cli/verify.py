@@ -19,6 +19,7 @@ from core._cli.run import script_of
 from core._contracts.config import FLAG_SETTINGS, Launch, flag, resolve
 from core._contracts.errors import UsageError
 from core._launch.jobs import job_folder
+from core._plugins.selection import Selection
 from core._utils.processes import die_with_parent
 from core._verify.channel import Channel
 
@@ -59,12 +60,21 @@ def _running(words: Sequence[str], **keywords: Any) -> Iterator[subprocess.Popen
         process.wait()
 
 
+def _way_to_start(flags: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Through `core run`, unless a launcher has started this command once for each rank."""
+    words = {name: shlex.split(flag(name, value)) for name, value in flags.items()}
+    environment = Selection(resolve(flags, os.environ), os.environ).choose(launching=True).environment
+    if environment.creates_processes_externally and environment.world_size > 1 and "devices" not in flags:
+        return [], {f"CORE_{name.upper()}": [*each, "1"][1] for name, each in words.items()}
+    return ["core", "run", *(word for each in words.values() for word in each), "-m"], {}
+
+
 def _run_both(channel: Channel, flags: Mapping[str, Any]) -> tuple[int, int | None]:
     """Their exit codes. The reference starts once the other has said how large its global batch is."""
-    settings = [word for name, value in flags.items() for word in shlex.split(flag(name, value))]
     folder, unset = str(channel.folder), {Launch.VARIABLE, *(f"CORE_{name.upper()}" for name in FLAG_SETTINGS)}
     environ = {name: value for name, value in os.environ.items() if name not in unset}
-    with _running(["core", "run", *settings, "-m", "core._verify", "subject", folder], stdout=2) as subject:
+    start, variables = _way_to_start(flags)
+    with _running([*start, "core._verify", "subject", folder], stdout=2, env=os.environ | variables) as subject:
         while subject.poll() is None and not channel.has("message"):
             time.sleep(0.02)
         if not channel.has("message"):

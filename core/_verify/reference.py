@@ -119,6 +119,8 @@ class Reference(Side):
         if self._peek()["kind"] != "skipped":
             return run()
         self._receive("skipped")
+        assert self.parts.exact is not None
+        self.parts.exact.stepped()  # the other's draws move on with a skipped step too
         self.channel.report({"step": self.step, "skipped": True})
         self.next_step()
         return StepResult(skipped=True)

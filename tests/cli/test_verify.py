@@ -102,7 +102,7 @@ def test_the_table_has_a_row_for_each_step_and_saves_go_elsewhere(tmp_path):
 
 @slow
 def test_a_step_that_overflows_is_skipped_on_both_sides():
-    lines = run("core", "verify", *TWO, "--precision", "16-mixed", SCRIPT).stdout
+    lines = run("core", "verify", *TWO, "--precision", "16-mixed", SCRIPT, "overflows").stdout
     assert "skipped: an overflow" in lines
     assert "They agree" in lines
 
@@ -120,7 +120,7 @@ def test_bad_settings_are_refused():
 
 @slow
 def test_under_torchrun_rank_zero_reports():
-    words = "torchrun", "--standalone", "--nproc-per-node", 2, "-m", "core", "verify", "--json", SCRIPT
+    words = "torchrun", "--standalone", "--nproc-per-node", 2, "-m", "core", "verify", "--json", "--seed=3", SCRIPT
     assert json.loads(run(*words).stdout)["agree"]
 
 
