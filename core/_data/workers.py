@@ -76,9 +76,17 @@ class _Start:
     def __call__(self, worker: int) -> None:
         if self.from_main_thread:  # a worker that is stuck writing to a dead rank would never notice by itself
             die_with_parent()
+        if (rank := multiprocessing.parent_process()) and rank.pid != os.getppid():
+            # Its parent is a fork server, which lives for as long as any of its children does.
+            threading.Thread(target=_end_after, args=(rank,), daemon=True).start()
         outlast_stop_signals()
         if self.users:
             self.users(worker)
+
+
+def _end_after(rank: BaseProcess) -> None:
+    rank.join()
+    os._exit(1)
 
 
 @frozen
