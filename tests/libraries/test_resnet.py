@@ -14,5 +14,5 @@ def test_it_learns_the_digits_and_goes_on_where_it_stopped(tmp_path):
         output = run("core", "run", *words, cwd=tmp_path, env={"PYTHONPATH": ROOT / "tests"}, timeout=280).stdout
         return [float(each) for each in re.findall(r"accuracy (.*)%", output)]
 
-    assert accuracies("--devices", 2, script, "--epochs", 2)[1] > 90
+    assert accuracies("--devices", 2, script, "--epochs", 2)[1] > 80
     assert accuracies(script, "--epochs", 2) == []

@@ -8,8 +8,8 @@ from uses import USES, train_all
 
 import core
 
-# transformers takes its loss in float32, and Muon orthogonalizes in bfloat16.
-ROUNDING = {"lora": 1e-5, "stream": 1e-5, "stateful_stream": 1e-5, "muon": 3e-3, "images": 1e-6}
+# transformers takes its loss in float32.
+ROUNDING = {"lora": 1e-5, "stream": 1e-5, "stateful_stream": 1e-5, "images": 1e-6}
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import copy
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import numpy
@@ -108,6 +109,7 @@ def muon(rt, size, folder):
     state = prepared(rt, model, torch.optim.Muon(matrices, 0.02), DataLoader(regression(13), size, shuffle=True))
     state["adamw"] = rt.prepare(torch.optim.AdamW(others, 0.02))
 
+    @mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)  # its iteration magnifies that rounding
     def step(batch):
         rt.backward(plain_loss(state["model"], *batch))
         for optimizer in (state["optimizer"], state["adamw"]):
