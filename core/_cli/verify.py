@@ -18,6 +18,7 @@ from core._cli.output import GREEN, RED, Printer
 from core._cli.run import script_of
 from core._contracts.config import FLAG_SETTINGS, Launch, flag, resolve
 from core._contracts.errors import UsageError
+from core._launch.function import has_ranks
 from core._launch.jobs import job_folder
 from core._plugins.selection import Selection
 from core._utils.processes import die_with_parent
@@ -63,8 +64,8 @@ def _running(words: Sequence[str], **keywords: Any) -> Iterator[subprocess.Popen
 def _way_to_start(flags: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
     """Through `core run`, unless a launcher has started this command once for each rank."""
     words = {name: shlex.split(flag(name, value)) for name, value in flags.items()}
-    environment = Selection(resolve(flags, os.environ), os.environ).choose(launching=True).environment
-    if environment.creates_processes_externally and environment.world_size > 1 and "devices" not in flags:
+    selection = Selection(resolve(flags, os.environ), os.environ).choose(launching=True)
+    if has_ranks(selection) and "devices" not in flags:
         return [], {f"CORE_{name.upper()}": [*each, "1"][1] for name, each in words.items()}
     return ["core", "run", *(word for each in words.values() for word in each), "-m"], {}
 

@@ -169,17 +169,18 @@ def _of_forward(run: Run, module: str, has_loader: bool) -> str:
 
 def of_settings(run: Run, settings: Sequence[tuple[tuple[str, float], tuple[str, float]]]) -> str | None:
     for (name, theirs), (_, ours) in settings:
-        if name != "lr" and not _are_close(theirs, ours, 1e-3):
+        if _are_close(theirs, ours, 1e-3):
+            continue
+        if name != "lr":
             return (
                 f"The optimizer's {name} is {theirs:.3g}, and {ours:.3g} on one process with the same global batch. "
                 "Let it depend neither on the rank nor on the number of ranks."
             )
-        if not _are_close(theirs, ours, 1e-3):
-            return (
-                f"The learning rate is {theirs:.3g}, and {ours:.3g} on one process with the same global batch. If the "
-                f"script scales the rate or its schedule by the world size ({run['ranks']}), derive it from the global "
-                "batch instead; if it follows a rank's own loss, reduce that first."
-            )
+        return (
+            f"The learning rate is {theirs:.3g}, and {ours:.3g} on one process with the same global batch. If the "
+            f"script scales the rate or its schedule by the world size ({run['ranks']}), derive it from the global "
+            "batch instead; if it follows a rank's own loss, reduce that first."
+        )
     return None
 
 
