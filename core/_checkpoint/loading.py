@@ -183,7 +183,7 @@ class _Loading:
                 f"It holds one model's weights, in one version, and the state has {list(kinds)}. Pass that model alone."
             )
         ((name, model),) = self._state.items()
-        self._steps.append(plan_weights(name, model, weights, self._shards, self._matching))
+        self._steps.append(plan_weights(name, model, weights, self._shards, self._matching, {}))
 
     def _stored(self, node: Any) -> Any:
         return decode(node, lambda key, on_device, _: self._reader.find(key, on_device))
@@ -207,7 +207,7 @@ class _Loading:
             )
         if kind == "model":
             weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_layout else {})
-            skipped = entry.get("skipped", ())
+            skipped = {key: [] for key in entry.get("skipped", ())} | (self._stored(entry.get("starts")) or {})
             self._steps.append(plan_weights(name, self._state[name], weights, self._shards, self._matching, skipped))
         elif kind == "optimizer":
             self._plan_optimizer(name, item, entry)
@@ -253,7 +253,8 @@ class _Loading:
 
         def renamed(name: str | None) -> str | None:
             prefix = next((f"{each}." for each in self._state if name and name.startswith(f"{each}.")), "")
-            return name and next((prefix + key for key in self._matching.renamed({name.removeprefix(prefix): 0})), None)
+            key = name and self._matching.key(name.removeprefix(prefix))
+            return key and f"{prefix}{key}"
 
         return names and list(map(renamed, names))
 

@@ -15,7 +15,7 @@ from core._checkpoint.optimizers import Optimizers, is_divided
 from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import is_whole
 from core._checkpoint.values import encode
-from core._checkpoint.weights import weights_of
+from core._checkpoint.weights import first_numbers, weights_of
 from core._checkpoint.writer import Writer
 from core._contracts.errors import CoreError, warn
 from core._model.placement import parameters_of
@@ -116,6 +116,7 @@ class Snapshot:
             )
         if skipped:
             shared["skipped"] = skipped
+            shared["starts"] = {key: first_numbers(weights[key], self._parts.models.shards) for key in skipped}
         if config := config_of(unwrap(model)):
             shared["config"] = config
         own = {key: each for key, each in weights.items() if id(each) in buffers}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +81,13 @@ class Matching:
     rename: Callable[[str], str | None] | None
     notices: list[str]
 
+    def key(self, stored: str) -> str | None:
+        return self.rename(_plain(stored)) if self.rename else _plain(stored)
+
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, str] = {}
         for key in stored:
-            if (new := self.rename(_plain(key)) if self.rename else _plain(key)) is None:
+            if (new := self.key(key)) is None:
                 continue
             if not isinstance(new, str) or new in found:
                 fault = f"{new!r} for both {found[new]} and" if isinstance(new, str) else f"{new!r} for"
@@ -98,14 +102,19 @@ def plan_weights(
     stored: Mapping[str, Any],
     shards: Shards,
     matching: Matching,
-    skipped: Collection[str] = (),
+    skipped: Mapping[str, list[float]],
 ) -> Callable[[], None]:
-    """Check that the weights fit, and return the function that loads them. The save has left out those `skipped`."""
-    model, stored = unwrap(model), matching.renamed(stored)
+    """Check that the weights fit, and return the function that loads them.
+
+    `skipped` has the `first_numbers` of those that the save has left out.
+    """
+    model, stored, skipped = unwrap(model), matching.renamed(stored), matching.renamed(skipped)
     live = model.state_dict(keep_vars=True)
     if all(key.startswith("module.") for key in stored) and not any(key.startswith("module.") for key in live):
         stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
-    sources = _match(name, live, stored, matching, matching.renamed(dict.fromkeys(skipped)))
+    sources = _match(name, live, stored, matching, skipped)
+    kept = {key: each for key, each in live.items() if key not in sources and _plain(key) in skipped}
+    matching.notices.extend(_doubts(name, kept, skipped, shards))
     copies, others = {}, {}
     for key, source in sources.items():
         target = live[key]
@@ -160,14 +169,6 @@ def _match(
                 raise CoreError(f"It is for another model: {name} ties {key} to {first}, and there they differ.")
     keys = {key: _plain(key) if _plain(key) in stored else tied.get(id(value)) for key, value in live.items()}
     missing = [key for key, found in keys.items() if found is None and _plain(key) not in skipped]
-    thawed = [
-        key for key, found in keys.items() if found is None and _plain(key) in skipped and live[key].requires_grad
-    ]
-    if thawed:
-        matching.notices.append(
-            f"{name}'s {_some(thawed, 3)} are not frozen here, but were left out by skip_frozen, so they keep their "
-            "present values. Load the base weights first. What they learnt before they were frozen is not here."
-        )
     known = set(keys.values()) - {None}
     lists = {f"it lacks {name}'s": missing, f"{name} has no": [key for key in stored if key not in known]}
     if facts := ", and ".join(
@@ -178,6 +179,32 @@ def _match(
             raise CoreError(f"It is for another model: {facts}. Build the model as it was when it was saved, {cure}.")
         matching.notices.append(f"The weights were loaded in part: {facts}.")
     return {key: stored[found] for key, found in keys.items() if found is not None}
+
+
+def first_numbers(weight: Tensor, shards: Shards) -> list[float]:
+    """Up to four from its start, if this rank holds them. They tell one base model from another, on any layout."""
+    for local, start in shards.boxes(weight):
+        is_plain = type(local) in (Tensor, nn.Parameter) and _is_dense(local) and local.is_floating_point()
+        if is_plain and local.numel() and not local.is_meta and not any(start):
+            return torch.atleast_1d(local.detach()[(0,) * (local.dim() - 1)])[:4].tolist()
+    return []
+
+
+def _doubts(name: str, kept: Mapping[str, Tensor], skipped: Mapping[str, list[float]], shards: Shards) -> Iterator[str]:
+    """About the weights that keep their values, since the save has left them out."""
+
+    def differs(key: str) -> bool:
+        pairs = zip(first_numbers(kept[key], shards), skipped[_plain(key)], strict=False)
+        return not all(math.isclose(*pair, rel_tol=0.02, abs_tol=1e-6) for pair in pairs)  # another dtype may round
+
+    cure = "Load the base weights first. What they learnt before they were frozen is not here."
+    if others := list(filter(differs, kept)):
+        yield f"{name}'s {_some(others, 3)} were left out by skip_frozen, and had other values then. {cure}"
+    elif thawed := [key for key, each in kept.items() if each.requires_grad]:
+        yield (
+            f"{name}'s {_some(thawed, 3)} are not frozen here, but were left out by skip_frozen, so they keep their "
+            f"present values. {cure}"
+        )
 
 
 def _some(keys: list[str], most: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -67,6 +67,16 @@ def parse_shard(shard: Any) -> Shard:
     return "already" if word == "already" else "same"
 
 
+class _Offer(NamedTuple):
+    """What a rank tells the others of a loader that they prepare together."""
+
+    seed: int
+    number: int
+    size: int | None
+    generators: Mapping[str, Any]
+    subset: int | None  # a digest of a Subset's indices
+
+
 class Loader:
     """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
 
@@ -112,22 +122,22 @@ class Loader:
         # A sampler may have seeded a generator of its own from this rank's stream. All ranks go on with rank 0's.
         lends = is_shared and comm.rank == 0 and not isinstance(dataset, IterableDataset)
         states = generator_states(loader) if lends else {}
-        rows = gather_objects(comm, (seed, number, self._reader.size(), states, subset))
-        set_generator_states(loader, rows[0][3])
-        for rank, (*_, size, _, subset) in enumerate(rows if is_shared else ()):
-            if size != rows[0][2]:
+        first, *others = gather_objects(comm, _Offer(seed, number, self._reader.size(), states, subset))
+        set_generator_states(loader, first.generators)
+        for rank, other in enumerate(others if is_shared else (), 1):
+            if other.size != first.size:
                 raise CoreError(
-                    f"A loader's sampler has {rows[0][2]} entries on rank 0 but {size} on rank {rank}. Give every rank "
-                    "the whole dataset and let prepare split it, or keep your own split with shard='already'."
+                    f"A loader's sampler has {first.size} entries on rank 0 but {other.size} on rank {rank}. Give "
+                    "every rank the whole dataset and let prepare split it, or keep your split with shard='already'."
                 )
-            if subset != rows[0][4]:
+            if other.subset != first.subset:
                 threads = comm.strategy.ranks_share_process
                 raise CoreError(
                     f"A loader's Subset holds other samples on rank {rank} than on rank 0, so a random split differs: "
                     + (shared_by_threads(comm.strategy) if threads else "split before training starts, with seed= set")
                     + ", or give the split a generator that is seeded alike on all ranks."
                 )
-        return rows[0][0], family, rows[0][1]
+        return first.seed, family, first.number
 
     def _order_seed(self) -> int:
         if self._progress.seed is not None:

@@ -16,13 +16,13 @@ from core._data.batches import Batch
 class Prefetcher:
     def __init__(self, strategy: Strategy, to_device: Callable[[Any], Any]) -> None:
         self._accelerator, self._device, self._to_device = strategy.accelerator, strategy.device, to_device
+        self._module: Any = getattr(torch, self._device.type, None)
 
     @cached_property
     def _stream(self) -> Any:
         """For copies from pinned memory, which run beside the step. One for all loaders, since each keeps memory."""
-        module = getattr(torch, self._device.type, None)
-        has_streams = all(hasattr(module, name) for name in ("Stream", "stream", "current_stream"))
-        return torch.get_device_module(self._device).Stream() if self._accelerator.pin_memory and has_streams else None
+        has_streams = all(hasattr(self._module, name) for name in ("Stream", "stream", "current_stream"))
+        return self._module.Stream() if self._accelerator.pin_memory and has_streams else None
 
     def moved(self, batches: Iterator[Batch], has_workers: bool) -> Iterator[Batch]:
         """Without workers, loading a batch early would draw from the script's generators early.
@@ -31,15 +31,17 @@ class Prefetcher:
         """
         if self._accelerator.lazy:
             return _one_ahead(map(self._move, batches))
-        return self._on_stream(batches) if has_workers and self._stream is not None else map(self._move, batches)
+        if has_workers and self._stream is not None:
+            return _one_ahead(self._on_stream(batches))
+        return map(self._move, batches)
 
     def _move(self, batch: Batch) -> Batch:
         content = self._to_device(batch.content)
         return batch if content is batch.content else attrs.evolve(batch, content=content)
 
     def _on_stream(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        module, stream = torch.get_device_module(self._device), self._stream
-        ready: Batch | None = None
+        """A batch is ready for the script's stream once the next one has been asked for."""
+        module, stream = self._module, self._stream
         for batch in batches:
             # The script's stream waits for the last copy alone. This copy waits for the steps so far, because it may
             # get the memory of a batch that they still use.
@@ -47,12 +49,8 @@ class Prefetcher:
             stream.wait_stream(module.current_stream())
             with module.stream(stream):
                 moved = self._move(batch)
-            if ready:
-                yield ready
-            ready = moved
+            yield moved
         module.current_stream().wait_stream(stream)
-        if ready:
-            yield ready
 
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:

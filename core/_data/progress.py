@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from attrs import define
 from torch.utils.data import DataLoader, IterableDataset
 
-from core._utils.seeds import GENERATOR_TYPES, set_state_of, state_of
+from core._utils.seeds import is_own_generator, set_state_of, state_of
 
 
 @define(eq=False)
@@ -91,7 +90,7 @@ def _generators(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
     for role, part in _parts(loader).items():
         if (role != "dataset" or isinstance(part, IterableDataset)) and not type(part).__module__.startswith("torch."):
             for name, value in getattr(part, "__dict__", {}).items():
-                if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
+                if is_own_generator(value):
                     yield f"{role}.{name}", value
 
 

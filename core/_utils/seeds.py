@@ -26,6 +26,10 @@ GENERATORS: dict[str, Callable[[int], object]] = {
 }
 # Those that a script may hold itself.
 GENERATOR_TYPES = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_GLOBAL = (
+    torch.default_generator,
+    *(getattr(draw, "__self__", None) for draw in (random.random, numpy.random.rand)),
+)
 # `seeded_since` follows a generator for this many rounds of 624 draws.
 _ROUNDS = 2000
 
@@ -87,6 +91,11 @@ def drawn_apart(items: Iterable[T], seed: int) -> Iterator[T]:
         yield item
         outer = host_state()
         set_host_state(inner)
+
+
+def is_own_generator(value: Any) -> bool:
+    """It has a state, and is none of the global ones, as scikit-learn's `check_random_state(None)` returns."""
+    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom) and value not in _GLOBAL
 
 
 def state_of(generator: Any) -> Any:

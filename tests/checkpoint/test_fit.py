@@ -258,6 +258,19 @@ def test_what_skip_frozen_may_lose_is_named(tmp_path):
             rt.load(tmp_path, {"model": model.requires_grad_()})
 
 
+def test_skip_frozen_notices_another_base_but_not_another_dtype(tmp_path):
+    def adapted(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(2, 6).requires_grad_(False), nn.Linear(6, 2))
+
+    with core.Runtime(accelerator="cpu") as rt, told() as messages:
+        rt.save(tmp_path, {"model": rt.prepare(adapted(0))}, skip_frozen=True)
+        rt.load(tmp_path, {"model": rt.prepare(adapted(0).bfloat16())})
+        with pytest.warns(core.CoreWarning, match="0.weight, 0.bias were left out by skip_frozen, and had other"):
+            rt.load(tmp_path, {"model": rt.prepare(adapted(1))})
+    assert not messages
+
+
 def test_a_masked_array_is_refused(tmp_path):
     with core.Runtime(accelerator="cpu") as rt, pytest.raises(core.CoreError, match="MaskedArray"):
         rt.save(tmp_path, {"values": numpy.ma.masked_array([1, 2], [0, 1])})

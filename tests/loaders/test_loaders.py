@@ -97,6 +97,20 @@ class Buckets:
         return iter([[0], [1, 2, 3], [4, 5], [6, 7, 8, 9], [10, 11, 12]])
 
 
+@ranks.case(sizes=[2])
+def test_a_sampler_that_holds_the_global_generators_does_not_make_the_ranks_draw_alike(rt):
+    torch.manual_seed(rt.global_rank), numpy.random.seed(rt.global_rank), random.seed(rt.global_rank)
+    sampler = Shuffles(lambda: torch.rand(1, generator=sampler.held[0]).item())
+    sampler.held = sampler.torch, sampler.numpy, sampler.python = (
+        torch.default_generator,
+        numpy.random.rand.__self__,
+        random.random.__self__,
+    )
+    assert sorted(flat(seen(rt, rt.prepare(DataLoader(range(13), 2, sampler=sampler))))) == list(range(13))
+    first, second = rt.all_gather(torch.tensor(Noise()[0].tolist()))
+    assert (first != second).all()
+
+
 LOADERS = {
     "python": lambda: {"sampler": Shuffles(random.random), "batch_size": 2},
     "numpy": lambda: {"sampler": Shuffles(numpy.random.rand), "batch_size": 2},

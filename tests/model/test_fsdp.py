@@ -107,6 +107,25 @@ def test_a_branch_may_be_taken_on_one_rank_only(rt):
     assert_parity(rt, Branching().double())
 
 
+@ranks.case(sizes=(2,))
+def test_the_gradients_of_two_heads_of_one_size_are_not_mixed(rt):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(4, 2), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return (self.right if rt.global_rank else self.left)(x * (rt.global_rank + 1)).sum()
+
+    model = rt.prepare(Heads())
+    if IS_OLDEST_TORCH:
+        with pytest.raises(core.CoreError, match="have used different parameters"):
+            rt.backward(model(torch.ones(4)))
+    else:
+        rt.backward(model(torch.ones(4)))
+        assert [each.weight.grad.full_tensor().mean() for each in model.children()] == [0.5, 1]
+
+
 @ranks.case
 def test_an_optimizer_that_has_stepped_keeps_its_state(rt):
     model, (x, y) = tower(), regression(4).tensors

@@ -199,12 +199,22 @@ class Passes:
                 for block in tree.blocks:
                     compat.reduce_and_free(block)
         self._forget_backward()
-        if self._fills_unused:
-            compat.queue_callback(lambda: self._drop_zeros([use for tree in trees for use in tree.uses]))
+        if self._has_peers:
+            settle = self._drop_zeros if self._fills_unused else self._check_used
+            compat.queue_callback(lambda: settle([use for tree in trees for use in tree.uses]))
+
+    def _check_used(self, uses: list[Use]) -> None:
+        """Gradients of different parameters that happen to be of one size would have been averaged with each other."""
+        ours = bytes(at in use.used for use in uses for at in range(len(use.shards)))
+        if ours and any(row != ours for row in self._strategy.all_gather_bytes(ours, None)):
+            raise core.CoreError(
+                f"The ranks have used different parameters, which fully_shard of torch {torch.__version__} cannot "
+                "reduce. Install a newer torch, such as 2.13, or prepare the model with plan='whole'."
+            )
 
     def _drop_zeros(self, uses: list[Use]) -> None:
         """A parameter that no rank has used gets zeros from `fully_shard`, where one process would leave `None`."""
-        shards = [(shard, at in use.used) for use in uses for at, shard in enumerate(use.shards)]
+        shards = [(shard, at in use.used or at in use.earlier) for use in uses for at, shard in enumerate(use.shards)]
         rows = self._strategy.all_gather_bytes(bytes(used for _, used in shards), None) if shards else []
         for (shard, _), *used in zip(shards, *rows, strict=True):
             if not any(used):

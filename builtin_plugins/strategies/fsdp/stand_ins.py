@@ -31,11 +31,12 @@ class Use:
         self._earlier_hooks = earlier_hooks  # of the parameters that the shards have replaced
         self.shards: list[Tensor] = [getattr(module, name) for module, name in slots]
         self.used: set[int] = set()
+        self.earlier: set[int] = set()  # those that had a gradient before this backward
         self._waiting = dict(enumerate(slots))
 
     def begin(self) -> None:
-        """A backward does. A gradient from an earlier one counts too."""
-        self.used = {at for at, shard in enumerate(self.shards) if shard.grad is not None}
+        """A backward does."""
+        self.used, self.earlier = set(), {at for at, shard in enumerate(self.shards) if shard.grad is not None}
 
     def listen(self) -> None:
         """The hooks refer to this weakly: the garbage collector cannot see through them, and would keep the model."""
