@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -190,6 +191,29 @@ def never_free(block: Any) -> None:
     for group in _fsdp_groups(block):
         for each in group.fsdp_params:
             each.free_unsharded_param = lambda: None
+
+
+def keep_after_this_forward(block: Any) -> None:
+    """Where `fully_shard` would free the gathered weights, the modules only get their shards back."""
+
+    def show_shards(group: Any) -> None:
+        del group.reshard
+        for each in group.fsdp_params:
+            each._setattr_on_modules(each.sharded_param)
+
+    for group in _fsdp_groups(block):
+        group.reshard = functools.partial(show_shards, group)
+
+
+def is_gathered(block: Any) -> bool:
+    return any(group.is_unsharded for group in _fsdp_groups(block))
+
+
+def show_gathered(block: Any) -> None:
+    """Give the modules the weights that were kept."""
+    for group in _fsdp_groups(block):
+        for each in group.fsdp_params if group.is_unsharded else ():
+            each.to_unsharded()
 
 
 def expect_end_of_backward(root: Any) -> None:

@@ -213,3 +213,53 @@ def test_a_users_mesh_that_contradicts_the_runs_is_refused(rt, splits, message):
     mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tensor" if splits else "shard",))
     with pytest.raises(core.CoreError, match=f"{message}.*mesh="):
         rt.prepare(by_the_user(mesh, splits, 0 if splits else 2))
+
+
+@ranks.case(each=[{"options": {}}, {"options": {"fsdp": {"reshard_after_forward": True}}}])
+def test_the_weights_in_no_block_are_gathered_once_a_step_unless_the_user_says_otherwise(rt):
+    model, sizes = rt.prepare(nn.Linear(4, 1)), []
+    model.register_forward_pre_hook(lambda module, _: sizes.append(module.weight.untyped_storage().size))
+    loss = model(torch.ones(2, 4, requires_grad=True)).sum()
+    assert isinstance(model.weight, DTensor)
+    assert bool(sizes[0]()) == (not rt.strategy.options)
+    with torch.profiler.profile() as profile:
+        rt.backward(loss)
+    assert any("FSDP::all_gather" in each.name for each in profile.events()) == bool(rt.strategy.options)
+    with torch.no_grad():
+        model(torch.ones(2, 4))
+    assert not sizes[0]()
+
+
+BETWEEN = {
+    "nothing": lambda rt, model, x: None,
+    "one rank's state_dict": lambda rt, model, x: rt.is_global_zero and model.state_dict(),
+    "an evaluation": lambda rt, model, x: torch.no_grad()(model)(x),
+    "a call with no backward": lambda rt, model, x: model(x),
+    "freezing": lambda rt, model, x: model.first.requires_grad_(False),
+}
+
+
+@ranks.case(each=[{"between": name} for name in BETWEEN])
+def test_kept_weights_are_never_stale_or_missed(rt, between):
+    class Ends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.blocks, self.last = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 1)
+
+        def forward(self, x):
+            return checkpoint(self.last, self.blocks(self.first(x)).tanh(), use_reentrant=False)
+
+    def loss(model, x, y):
+        model.requires_grad_()
+        result = plain_loss(model, x, y)
+        BETWEEN[between](rt, model, x)
+        return result
+
+    torch.manual_seed(0)
+    with told():
+        model = assert_parity(rt, Ends().double(), loss=loss)
+    model(x := torch.ones(1, 4).double())
+    with torch.no_grad():
+        for each in model.parameters():
+            each.zero_()
+    assert model(x) == 0

@@ -235,6 +235,13 @@ def test_the_insides_of_fully_shard(rt):
         x.register_hook(lambda _: builtin.expect_end_of_backward(block))
         x.sum().backward()
     at_end.assert_called_once()
+    builtin.keep_after_this_forward(block)
+    block(x)
+    assert (block.weight is shards[0], builtin.is_gathered(block)) == (True, True)
+    builtin.show_gathered(block)
+    assert block.weight is seen[0]
+    block.reshard()
+    assert not builtin.is_gathered(block)
 
 
 def test_is_view():

@@ -4,6 +4,8 @@
 them. So before each block the ranks tell each other where they are. If they are at different blocks, or a pass needs
 weights that `fully_shard` would have freed, the model is *held*: all its blocks are gathered at once, and their
 gradients are reduced at the end of the backward, in a fixed order.
+
+A backward begins with the weights that are in no block, so those are *kept* from the forward, out of sight.
 """
 
 from __future__ import annotations
@@ -25,8 +27,8 @@ import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp.stand_ins import Use
 
-# A model's number, a place in it, whether this is a backward, and whether this rank wants the model held.
-_PLACE = struct.Struct("<ii??")
+# A model's number, a place in it, and whether this is a backward, this rank wants the model held, and has kept weights.
+_PLACE = struct.Struct("<ii???")
 _NO_MODEL, _STRAY = -1, -1
 _REASONS = {
     "order": "The ranks run different blocks of {name}, so all its blocks are gathered at once, which takes more "
@@ -45,6 +47,7 @@ class Tree:
     Attributes:
         reason: Why this rank wants each backward held, as a key of the warnings.
         hold: Ends the hold, while there is one.
+        may_keep: The user has not said when weights are freed.
     """
 
     number: int
@@ -54,6 +57,13 @@ class Tree:
     reason: str | None = None
     hold: ExitStack | None = None
     has_warned: bool = False
+    may_keep: bool = False
+    is_kept: bool = False
+
+    def drop_kept(self) -> None:
+        if self.is_kept:
+            self.is_kept = False
+            self.blocks[-1].reshard()
 
 
 class Passes:
@@ -74,14 +84,19 @@ class Passes:
         """This rank has come to a place where `fully_shard` would begin a collective, or the forward ends."""
         if compat.current_backward() == -1:
             self._forget_backward()
+            tree.drop_kept()  # a step may have come since
         else:
             self._begin_backward(tree)
         if tree.hold is None:
             self._meet(tree, place, is_last)
+        if tree.is_kept:
+            tree.is_kept = False
+            compat.show_gathered(tree.blocks[-1])
 
     def _meet(self, tree: Tree | None, place: int, is_last: bool) -> None:
         wants = bool(tree and tree.reason and self._in_backward)
-        ours = _PLACE.pack(tree.number if tree else _NO_MODEL, place, self._in_backward, wants)
+        has_kept = bool(tree and tree.is_kept and compat.is_gathered(tree.blocks[-1]))  # `state_dict` frees them
+        ours = _PLACE.pack(tree.number if tree else _NO_MODEL, place, self._in_backward, wants, has_kept)
         if self._is_told:
             self._trust(ours, is_last)
         while tree is None or tree.hold is None:
@@ -103,7 +118,7 @@ class Passes:
                 )
 
     def _check(self, places: list[tuple[Any, ...]]) -> None:
-        if len({backward for _, _, backward, _ in places}) > 1 or (
+        if len({backward for _, _, backward, *_ in places}) > 1 or (
             not self._in_backward and len({number for number, *_ in places}) > 1
         ):
             raise core.CoreError(
@@ -127,6 +142,7 @@ class Passes:
             compat.expect_end_of_backward(tree.blocks[-1])
         elif torch.is_grad_enabled():  # fully_shard would prefetch for the backward by each rank's own order
             tree.reason = tree.reason or "order"
+        tree.drop_kept()
         tree.hold = ExitStack()
         for block in tree.blocks:
             block.unshard()
@@ -138,6 +154,13 @@ class Passes:
             self._release(tree)
             for block in tree.blocks[:-1]:
                 block.reshard()
+
+    def keep(self, tree: Tree, output: Any) -> None:
+        """After `end_forward`, if a backward can follow."""
+        is_recorded = torch.is_grad_enabled() and compat.tensors_that_fsdp_sees(output)
+        if tree.may_keep and is_recorded and not (tree.reason or self._in_backward):
+            tree.is_kept = True
+            compat.keep_after_this_forward(tree.blocks[-1])
 
     def _release(self, tree: Tree) -> None:
         hold, tree.hold = tree.hold, None

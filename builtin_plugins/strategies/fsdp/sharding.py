@@ -54,6 +54,7 @@ class Sharding:
         """Before the first block of a model."""
         check_adopted(model, self._strategy)
         self._model, self._tree = model, self._passes.new_tree(type(model).__name__.removeprefix("FSDP"))
+        self._tree.may_keep = "reshard_after_forward" not in self._options and not isinstance(model, FSDPModule)
         mesh = self._strategy.mesh
         self._splitting = Splitting(model, plan, mesh["tensor"], self._region) if mesh and self._region else None
 
@@ -140,6 +141,7 @@ class Sharding:
             passes.follow(tree, place, output := ready_for_hooks(output))
             if is_outermost:
                 passes.end_forward(tree)
+                passes.keep(tree, output)
             return output
 
         block.register_forward_pre_hook(reach, prepend=True)
