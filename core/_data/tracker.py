@@ -65,14 +65,19 @@ class BatchTracker:
         self._passes: list[Pass] = []
         self._trained: list[Pass] = []
         self._weight = 1.0
-        self._unaveraged: Split | None = None  # the latest batch, until a `mean` comes
+        self._latest: Split | None = None
+        self._unaveraged = 0  # batches handed out since the last `mean`
         self._told: set[str] = set()
-        self.has_seen_batch = False
+
+    @property
+    def has_seen_batch(self) -> bool:
+        return self._latest is not None
 
     def hand_out(self, current: Pass, split: Split) -> None:
         if not self._passes or self._passes[-1] is not current:
             self._passes = [each for each in self._passes if each.open and each is not current] + [current]
-        current.last, self._unaveraged, self.has_seen_batch = split, split, True
+        current.last = self._latest = split
+        self._unaveraged += 1
         current.seen.add(split)
         current.untrained += 1
         current.unused += 1
@@ -104,7 +109,8 @@ class BatchTracker:
 
     def weight_in_mean(self, counted: bool) -> float:
         """The same for a `mean`, which may come before a backward, after it, or without one."""
-        last, self._unaveraged = self._unaveraged, None
+        unaveraged, self._unaveraged = self._unaveraged, 0
+        last = self._latest if unaveraged else None
         if not self._passes:
             if last and (last.fillers if counted else len(set(last.sizes)) > 1):
                 self._tell(
@@ -114,6 +120,13 @@ class BatchTracker:
                     "loop, for each batch, and add up what it returns.",
                 )
             return 1.0
+        if counted and unaveraged > 1 and last and last.fillers:
+            self._tell(
+                "running mean",
+                "rt.mean leaves out the ranks that have no samples in this batch, whatever their count. If the value "
+                "also covers earlier batches, the result differs from one process's. Call it for each batch, and add "
+                "up what it returns.",
+            )
         latest = self._passes[-1]
         passes = [each for each in self._passes if each is latest or (each.unused and each.open)] + self._around(latest)
         passes += self._trained if not latest.untrained and latest in self._trained else []

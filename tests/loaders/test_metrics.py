@@ -66,6 +66,18 @@ def test_a_mean_after_a_pass_that_ended_unevenly_warns(rt, count):
 
 
 @ranks.case(sizes=[3])
+def test_a_running_mean_that_ends_in_a_filler_warns(rt):
+    model, loader, total, seen = *rt.prepare(mlp(), DataLoader(regression(13), 2)), 0, 0
+    with told() as messages:
+        for x, y in loader:
+            rt.backward(loss := plain_loss(model, x, y))
+            total, seen = total + loss.item() * len(x), seen + len(x)
+            if loader.position == len(loader):
+                rt.mean(total / seen, count=seen)
+    assert not rt.is_global_zero or "also covers earlier batches" in messages[0]
+
+
+@ranks.case(sizes=[3])
 def test_an_inner_loop_that_was_left_does_not_hide_the_outer_batch(rt):
     outer, inner = rt.prepare(DataLoader([90.0], 2), DataLoader(torch.arange(12.0), 2))
     for x in outer:
