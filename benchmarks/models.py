@@ -109,8 +109,8 @@ losses: dict[str, list[torch.Tensor]] = {way: [] for way in ways}
 builders = {"first": partial(loop, by_hand, [])} | {way: partial(loop, ways[way], losses[way]) for way in ways}
 steps, peaks = peak_memory(builders, rt.device)
 del steps["first"], peaks["first"]
-case, rounds = f"{name}, {strategy}, {mode}", 13 if name == "distilgpt2" and on_cpu else 25
-record(f"time: {case}", in_turns(steps, rounds, before=rt.barrier))
+case = f"{name}, {strategy}, {mode}"
+record(f"time: {case}", in_turns(steps, 25, before=rt.barrier))
 record(f"memory: {case}", {way: [rt.all_reduce(peak, "max")] for way, peak in peaks.items()}, "B")
 for each in losses.values():
     torch.testing.assert_close(each, losses["plain"], rtol=0.02, atol=0.02)
