@@ -45,6 +45,10 @@ class Count:
     edited: bool = False
     base: dict[int, Tensor] = field(factory=dict)
 
+    def record(self) -> dict[str, int]:
+        """For a checkpoint, which holds the base beside the gradients."""
+        return {"shared": int(self.shared), "local": int(self.local), "closed": self.closed, "edited": self.edited}
+
     def copy(self) -> Count:
         return attrs.evolve(self, base={key: each.clone() for key, each in self.base.items()})
 

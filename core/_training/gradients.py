@@ -309,6 +309,16 @@ class Gradients:
                 )
         return [one for one, flag in zip(sets, flags, strict=True) if flag]
 
+    def agree_on_edits(self, sets: Members) -> None:
+        """Before a save, so that a run which resumes on any ranks hears of an edit as this one would."""
+        if self.counts:
+            edited = self._comm.on_any_rank([bool(one.count and one.count.edited) for one in sets])
+            for one, is_edited in zip(sets, edited, strict=True):
+                if one.count:
+                    one.count.edited = is_edited
+        if self.unshared:  # a load on other ranks completes the mean
+            self._tell_of_edits(sets)
+
     def reduce(self, sets: Members, due: list[GradientSet], own: Iterable[GradientSet] = ()) -> None:
         assert self.reducer is not None
         self._share(sets)

@@ -22,6 +22,7 @@ def agree_on_unused(gradients: Gradients, shards: Shards) -> bool:
     if not gradients.reducer:
         return False
     local = gradients.agree("save", sets)
+    gradients.agree_on_edits(sets)
     if (local or gradients.unshared) and not shards.in_use:
         for one in local:
             one.stage = Stage.LOCAL
@@ -54,8 +55,7 @@ def record_of(gradients: Gradients, parameters: list[Tensor]) -> dict[str, Any] 
     states = []
     for one, members in sets.items():
         count = one.count
-        counts = count and {"shared": int(count.shared), "local": int(count.local), "closed": count.closed}
-        states.append({"scale": None if one.scale == 1 else one.scale, "counts": counts})
+        states.append({"scale": None if one.scale == 1 else one.scale, "counts": count and count.record()})
         for parameter in () if one.zeroed else members:
             if parameter.grad is not None:
                 record["gradients"][position[id(parameter)]] = parameter.grad
@@ -101,7 +101,8 @@ def _restore_set(
         gradients.counts, number = True, gradients.counter.number
         base = {id(each): bases[id(each)] for each in members if id(each) in bases}
         # How many calls there were is not stored. NaN is unlike any other number.
-        one.count = Count(number(counts["shared"]), number(counts["local"]), math.nan, counts["closed"], base=base)
+        shared, local = number(counts["shared"]), number(counts["local"])
+        one.count = Count(shared, local, math.nan, counts["closed"], counts.get("edited", False), base)
     if not gradients.loss_scale:
         gradients.rescale(one, members, 1.0)
     elif state["scale"]:

@@ -212,3 +212,24 @@ def test_a_rank_with_empty_shards_does_not_take_an_edit_for_a_zeroing(rt):
     ((plain_loss(reference, x, y) + plain_loss(reference, x, -y)) / 2).backward()
     torch.optim.SGD(reference.parameters(), 0.1).step()
     assert_same(whole(model.state_dict()), reference.state_dict())
+
+
+@ranks.case(each=[one | {"quiet": quiet} for one in STRATEGIES for quiet in (0, 1)])
+def test_an_edit_before_the_mean_is_complete_is_reported_though_a_save_lies_between(rt, quiet):
+    def new_state(runtime):
+        model = mlp()
+        return dict(zip(("model", "optimizer"), runtime.prepare(model, adamw(model.parameters())), strict=True))
+
+    x, y = regression(4).tensors
+    with shared_folder(rt) as folder, told() as messages:
+        state = new_state(rt)
+        with rt.no_sync(state["model"], enabled=bool(quiet)):
+            rt.backward(plain_loss(state["model"], x, y), count=4)
+        state["model"][0].weight.grad = torch.ones_like(state["model"][0].weight)
+        rt.save(folder, state)
+        assert quiet or not messages  # a step may follow, and would be right
+        with core.Runtime(strategy=rt.strategy.name) as resumed:
+            resumed.load(folder, state := new_state(resumed))
+            resumed.backward(plain_loss(state["model"], x, y), count=4)
+    assert messages
+    assert all("before their mean over count= was complete" in each for each in messages)
