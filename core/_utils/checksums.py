@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 2**20
+# How many numbers are widened to int64 at a time. Small chunks take less memory; a device prefers few kernels.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**20
 INTERVAL = 256
 
 
@@ -29,10 +30,12 @@ def checksum(tensor: Tensor) -> Tensor:
     bits = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
     bits = bits.view(_INTEGERS[bits.element_size()])
     total = bits.new_zeros((), dtype=torch.int64)
+    size = _CPU_CHUNK if bits.is_cpu else _DEVICE_CHUNK
     # Each place has an odd factor of its own, so that one change, or a swap, cannot cancel out.
-    factors = torch.ones_like(bits[:_CHUNK], dtype=torch.int64).cumsum(0) * 2 + 1
-    for chunk in bits.split(_CHUNK):
-        total = total * 3 + (chunk.long() * factors[: len(chunk)]).sum()
+    factors = torch.ones_like(bits[:size], dtype=torch.int64).cumsum(0) * 2 + 1
+    for chunk in bits.split(size):
+        total = total + (chunk.long() * factors[: len(chunk)]).sum()
+        factors += 2 * size
     return total
 
 

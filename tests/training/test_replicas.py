@@ -23,6 +23,7 @@ from torch.optim import SGD
 
 import core
 from core._training.replicas import Replicas
+from core._utils import checksums
 
 ranks = Ranks(2)
 STRATEGIES = [{"strategy": "ddp"}, {"strategy": "fsdp"}]
@@ -199,3 +200,12 @@ def test_a_change_of_structure_on_one_rank_is_refused(rt):
         model.extra = nn.Parameter(torch.ones(1), requires_grad=False)
     with pytest.raises(core.CoreError, match="Make each change to a prepared model on every rank"):
         train(rt, model, optimizer, 1)
+
+
+def test_a_checksum_sees_a_swap_across_chunks_and_is_the_same_for_any_chunk_size(monkeypatch):
+    values = torch.randn(100, generator=torch.Generator().manual_seed(0))
+    expected = checksums.checksum(values)
+    monkeypatch.setattr(checksums, "_CPU_CHUNK", 8)
+    assert checksums.checksum(values) == expected
+    values[[0, 8]] = values[[8, 0]]
+    assert checksums.checksum(values) != expected
