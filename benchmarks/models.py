@@ -4,6 +4,7 @@ It takes its device, strategy and ranks from `core run`. All libraries live in o
 """
 
 import copy
+import gc
 import sys
 from functools import partial
 
@@ -25,6 +26,8 @@ name, mode = sys.argv[1:]
 rt = core.Runtime()  # first, so that it runs as it would alone; the peers use its process group
 ranks, strategy, on_cpu = rt.world_size, rt.strategy.name, rt.device.type == "cpu"
 torch.set_num_threads(1)
+# Each shape of a block is compiled apart, and past torch's limit a contender would run eagerly.
+torch.compiler.config.recompile_limit = 64
 torch.manual_seed(rt.global_rank)
 with rt.rank_zero_first():
     if name == "distilgpt2":
@@ -45,7 +48,8 @@ def sharded(model: nn.Module, mesh) -> nn.Module:
 
 
 def compiled(model: nn.Module) -> nn.Module:
-    return torch.compile(model) if mode == "compiled" else model
+    """With dynamic shapes, torch 2.13 fails to compile the backward of resnet18's sharded blocks."""
+    return torch.compile(model, dynamic=False) if mode == "compiled" else model
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -105,7 +109,10 @@ ways = {"plain": by_hand, "core": with_core, "Fabric": with_fabric, "Accelerate"
 if on_cpu and strategy == "fsdp":
     del ways["Accelerate"]  # it shards on accelerators only
 losses: dict[str, list[torch.Tensor]] = {way: [] for way in ways}
-# A first loop pays for what is loaded or compiled only once.
+# First loops pay for what is loaded or compiled only once, and one more for the heap that they leave behind.
+for set_up in ways.values():
+    loop(set_up, [])()
+    gc.collect()
 builders = {"first": partial(loop, by_hand, [])} | {way: partial(loop, ways[way], losses[way]) for way in ways}
 steps, peaks = peak_memory(builders, rt.device)
 del steps["first"], peaks["first"]
