@@ -1,6 +1,7 @@
 """Turn the samples into the tables and the plot of docs/performance.md: `report.py RESULTS [PLOT]`."""
 
 import json
+import random
 import statistics
 import sys
 
@@ -71,16 +72,25 @@ def table_of_models(results: dict) -> None:
     """Each library as a multiple of hand-written PyTorch."""
     names = ("core", "Fabric", "Accelerate")
     print(f"| Case | Step by hand | {' | '.join(names)} | Memory by hand | {' | '.join(names)} |\n" + "|---" * 9 + "|")
+    pooled: dict[str, list[float]] = {name: [] for name in names}
     for case in (each.removeprefix("time: ") for each in results if each.startswith("time: ")):
         times, peaks = (results[f"{what}: {case}"]["samples"] for what in ("time", "memory"))
         cells = [case, shown(times["plain"], "s")]
         for name in names:
             rounds = [ours / plain for ours, plain in zip(times.get(name, ()), times["plain"], strict=False)]
+            pooled[name] += rounds
             low, middle, high = statistics.quantiles(rounds, method="inclusive") if rounds else (0, 0, 0)
             cells.append(f"{middle:.2f} ±{(high - low) / 2:.2f}" if rounds else "")
         cells.append(shown(peaks["plain"], "B"))
         cells += [f"{ratio(peaks[name], peaks['plain']):.2f}" if name in peaks else "" for name in names]
         print(f"| {' | '.join(cells)} |")
+    print()
+    for name, rounds in pooled.items():
+        if rounds:
+            medians = [statistics.median(random.Random(seed).choices(rounds, k=len(rounds))) for seed in range(2000)]
+            low, *_, high = statistics.quantiles(medians, n=40)
+            middle = statistics.median(rounds)
+            print(f"{name}, all {len(rounds)} rounds: {middle:.3f}, with 95% confidence {low:.3f} to {high:.3f}")
 
 
 def plot(results: dict, path: str) -> None:

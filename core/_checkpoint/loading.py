@@ -207,7 +207,8 @@ class _Loading:
             )
         if kind == "model":
             weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_layout else {})
-            skipped = {key: [] for key in entry.get("skipped", ())} | (self._stored(entry.get("starts")) or {})
+            skipped: dict[str, list[float]] = {key: [] for key in entry.get("skipped", ())}
+            skipped |= self._stored(entry.get("starts")) or {}
             self._steps.append(plan_weights(name, self._state[name], weights, self._shards, self._matching, skipped))
         elif kind == "optimizer":
             self._plan_optimizer(name, item, entry)
