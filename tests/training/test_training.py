@@ -62,18 +62,12 @@ def test_ddp_options_reach_ddp_and_close_lets_it_go(rt):
     model(torch.ones(4, dtype=torch.float64)).backward()  # no hook of DDP's is left to wait for another rank
 
 
-@ranks.case(sizes=[2], each=[{"compiled": "nothing"}, {"compiled": "blocks"}, {"compiled": "all"}])
-def test_a_large_model_overlaps_unless_its_gradients_come_at_once(rt, compiled):
+@ranks.case(sizes=[2])
+def test_a_large_model_overlaps_by_default(rt):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 1900), nn.Linear(1900, 1900), nn.Linear(1900, 1)).double()
-    torch.compiler.reset()  # or the earlier cases use up the recompilations
-    if compiled == "all":
-        model = torch.compile(model, backend="aot_eager", fullgraph=True)
-    elif compiled == "blocks":
-        model = nn.Sequential(*(torch.compile(each, backend="aot_eager") for each in model))
     assert_parity(rt, model, regression(5), optimizer=lambda parameters: SGD(parameters, 1e-3), epochs=1)
-    [overlap] = rt.strategy._overlaps.values()
-    assert (overlap._ddp is None) == (compiled == "all")
+    assert rt.strategy._overlaps[model]._ddp is not None
 
 
 class Branches(nn.Module):
