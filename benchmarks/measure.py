@@ -10,12 +10,13 @@ import re
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's malloc
+Builder = Callable[[], Callable[[], object]]
 
 
 def in_turns(
@@ -59,8 +60,11 @@ def cost(work: Callable[[], object]) -> tuple[float, float]:
     return seconds, max(sizes) - sizes[0]
 
 
-def peak_memory(builders: Mapping[str, Callable[[], Callable[[], object]]], device) -> tuple[dict, dict[str, int]]:
-    """Build each contender's step. Returns the steps, and the most bytes that each holds during its second one."""
+def peak_memory(warm_ups: Iterable[Builder], builders: Mapping[str, Builder], device) -> tuple[dict, dict[str, int]]:
+    """Build each contender's step. Returns the steps, and the most bytes that each holds during its second one.
+
+    The `warm_ups` pay for what is loaded or compiled only once.
+    """
     import torch
 
     libc, steps, peaks = ctypes.CDLL(None), {}, {}
@@ -79,6 +83,8 @@ def peak_memory(builders: Mapping[str, Callable[[], Callable[[], object]]], devi
         return held("RSS")
 
     libc.mallopt(_MMAP_THRESHOLD, 2**16)  # a freed tensor goes back to the system at once
+    for build in warm_ups:
+        build()()
     for name, build in builders.items():
         before = start_anew()
         steps[name] = step = build()

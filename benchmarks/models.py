@@ -4,7 +4,6 @@ It takes its device, strategy and ranks from `core run`. All libraries live in o
 """
 
 import copy
-import gc
 import sys
 from functools import partial
 
@@ -56,7 +55,7 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), 1e-5)
 
 
-def by_hand(model):
+def by_hand(model, strategy=strategy):
     model = model.to(rt.device)
     if strategy == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
@@ -109,13 +108,10 @@ ways = {"plain": by_hand, "core": with_core, "Fabric": with_fabric, "Accelerate"
 if on_cpu and strategy == "fsdp":
     del ways["Accelerate"]  # it shards on accelerators only
 losses: dict[str, list[torch.Tensor]] = {way: [] for way in ways}
-# First loops pay for what is loaded or compiled only once, and one more for the heap that they leave behind.
-for set_up in ways.values():
-    loop(set_up, [])()
-    gc.collect()
-builders = {"first": partial(loop, by_hand, [])} | {way: partial(loop, ways[way], losses[way]) for way in ways}
-steps, peaks = peak_memory(builders, rt.device)
-del steps["first"], peaks["first"]
+# Under DDP, torch compiles other graphs than for a model alone. `core` is left out, since a runtime on several ranks
+# lets go of a dropped model only at a later step, which would make that step look smaller.
+warm_ups = [partial(loop, each, []) for each in (by_hand, partial(by_hand, strategy="single"))]
+steps, peaks = peak_memory(warm_ups, {way: partial(loop, ways[way], losses[way]) for way in ways}, rt.device)
 case = f"{name}, {strategy}, {mode}"
 record(f"time: {case}", in_turns(steps, 25, before=rt.barrier))
 record(f"memory: {case}", {way: [rt.all_reduce(peak, "max")] for way, peak in peaks.items()}, "B")
