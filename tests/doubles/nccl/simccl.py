@@ -13,6 +13,7 @@ The bytes travel through gloo, on the stream's thread.
 import contextlib
 import os
 import queue
+import socket
 import sys
 import threading
 import time
@@ -158,9 +159,14 @@ class Group(dist.ProcessGroup):
     def shutdown(self):
         stream.wait()
         peers = [f"calls/{rank}" for rank in range(self.size())]
-        with contextlib.suppress(RuntimeError):  # the store has gone with rank 0
-            while any(self.store.add(peer, 0) > self.calls for peer in peers):
-                time.sleep(0.05)
+        root = self.store
+        while isinstance(root, dist.PrefixStore):
+            root = root.underlying_store
+        with contextlib.suppress(RuntimeError, OSError):  # the store has gone with rank 0
+            if any(self.store.add(peer, 0) > self.calls for peer in peers):
+                # Wait until it goes. To ask it again and again would print torch's C++ frames when it does.
+                with socket.create_connection((root.host, root.port)) as line:
+                    line.recv(1)
 
     def abort(self):
         stream.is_aborted = True
