@@ -44,7 +44,7 @@ test-xla: .venv-xla/.ready
 	.venv-xla/bin/python $(PYTEST) tests/xla
 
 # Needs root. Slurm and MPI run inside namespaces that the tests make and remove.
-test-cluster: .venv/.ready $(WEED)
+test-cluster: .venv/.ready
 	tests/cluster/install.sh
 	$(BIN)/python $(PYTEST) tests/cluster
 

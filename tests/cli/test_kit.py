@@ -94,6 +94,7 @@ def test_the_simulated_device_conforms_with_its_plugin_and_without(sim, disabled
     assert "bf16-mixed" in {result["precision"] for result in report["checks"]}
 
 
+@pytest.mark.slow
 def test_the_torch_accelerator_runs_on_two_ranks_that_each_see_one_device(sim):
     shared = {
         "CORE_DISABLE_PLUGINS": "sim,tracer",

@@ -50,11 +50,11 @@ def test_a_right_script_agrees(way, settings):
     [
         pytest.param("sum", "a sum over the batch", marks=slow),
         ("token mean", "count=tokens"),
-        ("rate", "scales the rate or its schedule by the world size"),
+        pytest.param("rate", "scales the rate or its schedule by the world size", marks=slow),
         pytest.param("decay", "weight_decay is 0.02, and 0.01 on one process", marks=slow),
         pytest.param("unprepared", "a loader that was not prepared", marks=slow),
-        ("gather", "sync_grads=True"),
-        ("wrong plan", "first differs at the output of 1 (Gated). The plan splits"),
+        pytest.param("gather", "sync_grads=True", marks=slow),
+        pytest.param("wrong plan", "first differs at the output of 1 (Gated). The plan splits", marks=slow),
     ],
 )
 @pytest.mark.parametrize("precision", ["32", pytest.param("bf16-mixed", marks=slow)])
@@ -87,7 +87,8 @@ def test_a_wrong_kernel_is_found_at_its_layer(tmp_path):
     assert "at the output of 4 (GELU). A kernel of the device 'sim'" in result["first_difference"]["likely_cause"]
 
 
-@pytest.mark.parametrize("script", [SCRIPT, pytest.param(DIGITS, marks=slow)])
+@slow
+@pytest.mark.parametrize("script", [SCRIPT, DIGITS])
 def test_the_simulated_device_agrees(tmp_path, script):
     env = plugin(tmp_path, "from core_sim import create_accelerator")
     assert verify("--accelerator", "sim", "--devices", 2, script, env=env)["agree"]

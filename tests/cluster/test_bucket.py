@@ -1,5 +1,6 @@
 """Two hosts that have a bucket in common, and no folder."""
 
+import pytest
 import torch
 from hosts import ADDRESSES
 from s3 import Server
@@ -27,6 +28,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_with_no_common_folder_save_and_three_ranks_resume(hosts, tmp_path):
     script, url = write(tmp_path / "train.py", TRAIN), "s3://bucket/run"
     for name in ("own", "s3"):

@@ -76,6 +76,7 @@ def kill_launcher(job):
     finish(job, code=None)
 
 
+@pytest.mark.slow
 def test_an_elastic_job_takes_in_a_machine_and_goes_on_without_it(hosts, tmp_path):
     words = [
         "--nodes",

@@ -59,6 +59,7 @@ def test_rank_zero_may_be_on_the_second_listed_host(login, where, tmp_path):
     assert [place[:12] for place in places(output)] == ["slurm 0/2 n2", "slurm 1/2 n1"]
 
 
+@pytest.mark.slow
 def test_in_one_batch_job_python_runs_alone_and_two_steps_do_not_meet(login, where, tmp_path):
     step = f"srun --exact -n 2 python {where}"
     login.run(

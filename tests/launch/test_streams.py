@@ -42,7 +42,7 @@ def test_under_torchrun(tmp_path, fault, culprit, uses_with):
     ("fault", "culprit", "uses_with"),
     [
         ("raises", 0, False),
-        ("is killed", 0, True),
+        pytest.param("is killed", 0, True, marks=slow),
         ("is killed", 1, False),
         pytest.param("raises", 1, True, marks=slow),
         pytest.param("ends", 0, False, marks=slow),

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import core
 
-ranks = Ranks(1, 2, 3)
+ranks = Ranks(1, 2, 3, slow=[3])
 
 
 def seen(rt, loader):

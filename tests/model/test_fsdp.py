@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import core
 import core.testing
 
-ranks = Ranks(1, 2, 3, defaults={"strategy": "fsdp"})
+ranks = Ranks(1, 2, 3, slow=[3], defaults={"strategy": "fsdp"})
 
 
 class Block(nn.Module):

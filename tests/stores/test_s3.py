@@ -64,6 +64,7 @@ def files_at(url):
     return s3fs.S3FileSystem(skip_instance_cache=True).find(url)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_through_a_bucket(url, tmp_path):
     core.launch(stint, url, 1, devices=2, accelerator="cpu", strategy="fsdp")
     weights = core.launch(stint, url, 1, accelerator="cpu")[0]

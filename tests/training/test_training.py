@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import core
 
-ranks = Ranks(1, 2, 3)
+ranks = Ranks(1, 2, 3, slow=[3])
 # Without options a small model is reduced in one exchange. With a bucket size, torch's DDP does it during the backward.
 OVERLAP = {"options": {"ddp": {"bucket_cap_mb": 0.0001}}}
 BOTH_WAYS = [{}, OVERLAP]
