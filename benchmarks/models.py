@@ -110,7 +110,7 @@ if on_cpu and strategy == "fsdp":
 losses: dict[str, list[torch.Tensor]] = {way: [] for way in ways}
 # Under DDP, torch compiles other graphs than for a model alone. `core` is left out, since a runtime on several ranks
 # lets go of a dropped model only at a later step, which would make that step look smaller.
-warm_ups = [partial(loop, each, []) for each in (by_hand, partial(by_hand, strategy="single"))]
+warm_ups = [partial(loop, partial(by_hand, strategy=each), []) for each in dict.fromkeys((strategy, "single"))]
 steps, peaks = peak_memory(warm_ups, {way: partial(loop, ways[way], losses[way]) for way in ways}, rt.device)
 case = f"{name}, {strategy}, {mode}"
 record(f"time: {case}", in_turns(steps, 25, before=rt.barrier))

@@ -100,8 +100,8 @@ def _restore_set(
     if counts := state["counts"]:
         gradients.counts, number = True, gradients.counter.number
         base = {id(each): bases[id(each)] for each in members if id(each) in bases}
-        # How many calls there were is not stored. NaN is unlike any other number.
         shared, local = number(counts["shared"]), number(counts["local"])
+        # How many calls there were is not stored. NaN is unlike any other number.
         one.count = Count(shared, local, math.nan, counts["closed"], counts.get("edited", False), base)
     if not gradients.loss_scale:
         gradients.rescale(one, members, 1.0)
