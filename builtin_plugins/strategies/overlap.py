@@ -32,6 +32,7 @@ class _Carrier(nn.Module):
 class Overlap:
     def __init__(self, options: Mapping[str, Any], strategy: core.Strategy) -> None:
         self._options, self._strategy = options, strategy
+        self._is_asked_for = any(name != "find_unused_parameters" for name in options)
         self._parameters: list[Tensor] = []
         self._ddp: DistributedDataParallel | None = None
         self._fired: set[int] = set()
@@ -48,7 +49,7 @@ class Overlap:
         if list(map(id, parameters)) != list(map(id, self._parameters)):  # the first call, or a layer was (un)frozen
             self.release()
             self._parameters = parameters
-            if self._pays(model) and not self._may_fire_twice(loss):
+            if self._pays(model) and self._suits(loss):
                 self._build()
             when = "during" if self._ddp else "after"
             logging.getLogger("core").info(
@@ -71,18 +72,24 @@ class Overlap:
     def _pays(self, model: nn.Module) -> bool:
         if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in model.modules()):
             return False
-        asked = any(name != "find_unused_parameters" for name in self._options)
-        return asked or sum(each.numel() * each.element_size() for each in self._parameters) > BUCKET_BYTES
+        return self._is_asked_for or sum(each.numel() * each.element_size() for each in self._parameters) > BUCKET_BYTES
 
-    def _may_fire_twice(self, loss: Tensor) -> bool:
-        """Reentrant checkpointing can hand a parameter several gradients in one backward, which DDP refuses."""
+    def _suits(self, loss: Tensor) -> bool:
+        """Whether every rank's graph does."""
         nodes, waiting = set(), [loss.grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and node not in nodes:
                 nodes.add(node)
                 waiting += [following for following, _ in node.next_functions]
-        found = any("CheckpointFunction" in node.name() for node in nodes)
-        return bool(self._strategy.all_reduce(torch.tensor([int(found)]).to(self._strategy.device), "max", None))
+        # Reentrant checkpointing can hand a parameter several gradients in one backward, which DDP refuses.
+        may_repeat = any("CheckpointFunction" in node.name() for node in nodes)
+        # One compiled graph gives all gradients at its end, so the buckets would only take memory.
+        ours = set(map(id, self._parameters))
+        sources = {
+            node for node in nodes for each, _ in node.next_functions if id(getattr(each, "variable", None)) in ours
+        }
+        is_unsuited = may_repeat or (len(sources) == 1 and not self._is_asked_for)
+        return not self._strategy.all_reduce(torch.tensor([int(is_unsuited)]).to(self._strategy.device), "max", None)
 
     def _build(self) -> None:
         if self._options.get("find_unused_parameters") or self._options.get("static_graph"):  # DDP sees to them itself

@@ -12,22 +12,23 @@ from torch import Tensor
 from core._contracts.strategy import Strategy
 from core._contracts.values import Group
 
-# Packing copies. Above this size the copy costs more than one more exchange.
-PACK_BYTES = 256 * 2**20
+# Packing copies. Above this size the copy costs more than one more exchange, and malloc gets fresh pages for each.
+PACK_BYTES = 25 * 2**20
 
 
 def packs(tensors: Sequence[Tensor], limit: float = float("inf")) -> Iterator[list[int]]:
-    """Positions of the tensors that travel together: one dtype, and about `limit` bytes at most."""
+    """Positions of the tensors that travel together: one dtype, and `limit` bytes at most. A larger one goes alone."""
     by_dtype: dict[torch.dtype, list[int]] = {}
     for position, tensor in enumerate(tensors):
         by_dtype.setdefault(tensor.dtype, []).append(position)
     for dtype, positions in by_dtype.items():
         start = size = 0
-        for end, position in enumerate(positions, 1):
-            size += tensors[position].numel() * dtype.itemsize
-            if size >= limit or end == len(positions):
+        for end, position in enumerate(positions):
+            size += (own := tensors[position].numel() * dtype.itemsize)
+            if size > limit and end > start:
                 yield positions[start:end]
-                start, size = end, 0
+                start, size = end, own
+        yield positions[start:]
 
 
 class Communicator:

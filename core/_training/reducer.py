@@ -130,24 +130,41 @@ class GradientReducer:
 
     def _average_dense(self, parameters: Sequence[Tensor], all_used: bool) -> None:
         have = [parameter.grad is not None for parameter in parameters]
-        gradients, device = gradients_of(parameters), self._comm.device
-        if all(have) and all(each.layout is torch.strided and each.device == device for each in gradients):
+        gradients = gradients_of(parameters)
+        is_large = parameters[0].nbytes > PACK_BYTES  # then it is alone
+        if all(have) and not is_large and all(map(self._is_plain, gradients)):
             self._average_all(gradients)
             return
         parts = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters]
         # A mark for each parameter goes along: a gradient that no rank has must stay None, as in one process.
         marks = parts[0].new_ones(len(have)) if all_used or all(have) else parts[0].new_tensor(have)
-        *means, marks = self._comm.unpack(self._mean(self._comm.pack([*parts, marks])), [*parts, marks])
+        like = [*parts, marks]
+        *means, marks = (
+            map(self._average_in_place, like)
+            if is_large
+            else self._comm.unpack(self._mean(self._comm.pack(like)), like)
+        )
         # Reading the marks waits for the device, so a rank that knows the answer does not.
         used = [True] * len(have) if all_used or all(have) else (marks != 0).tolist()
         for parameter, part, mean, anywhere in zip(parameters, parts, means, used, strict=True):
             if anywhere and part.copy_(mean) is not parameter.grad:
                 parameter.grad = part
 
+    def _is_plain(self, gradient: Tensor) -> bool:
+        """torch's calls for lists refuse the lazy conjugate that `weight.conj()` leaves in a gradient."""
+        is_lazy = gradient.is_conj() or gradient.is_neg()
+        return gradient.layout is torch.strided and gradient.device == self._comm.device and not is_lazy
+
     def _average_all(self, gradients: list[Tensor]) -> None:
         """The usual case, in few calls. The same travels, and this rank needs no marks to know what was used."""
         like = [*gradients, gradients[0].new_ones(len(gradients))]
         compat.copy_each(gradients, compat.unflatten_tensors(self._mean(compat.flatten_tensors(like)), like)[:-1])
+
+    def _average_in_place(self, tensor: Tensor) -> Tensor:
+        """A contiguous tensor on our device is not copied, since `copy_` does nothing when both sides are the same."""
+        whole = tensor.resolve_conj().contiguous()
+        whole.view(-1).copy_(self._mean(self._comm.outgoing(whole.view(-1))))
+        return tensor.copy_(whole)
 
     def _average_sparse(self, parameters: Sequence[Tensor]) -> None:
         ours = [None if each.grad is None else each.grad.cpu() for each in parameters]

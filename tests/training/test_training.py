@@ -1,6 +1,7 @@
 """N ranks with batch b against plain PyTorch with batch N·b."""
 
 from copy import deepcopy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -62,12 +63,18 @@ def test_ddp_options_reach_ddp_and_close_lets_it_go(rt):
     model(torch.ones(4, dtype=torch.float64)).backward()  # no hook of DDP's is left to wait for another rank
 
 
-@ranks.case(sizes=[2])
-def test_a_large_model_overlaps_by_default(rt):
+@ranks.case(sizes=[2], each=[{"compiled": "nothing"}, {"compiled": "blocks"}, {"compiled": "all"}])
+def test_a_large_model_overlaps_unless_its_gradients_come_at_once(rt, compiled):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 1900), nn.Linear(1900, 1900), nn.Linear(1900, 1)).double()
+    torch.compiler.reset()  # or the earlier cases use up the recompilations
+    if compiled == "all":
+        model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    elif compiled == "blocks":
+        model = nn.Sequential(*(torch.compile(each, backend="aot_eager") for each in model))
     assert_parity(rt, model, regression(5), optimizer=lambda parameters: SGD(parameters, 1e-3), epochs=1)
-    assert rt.strategy._overlaps[model]._ddp is not None
+    [overlap] = rt.strategy._overlaps.values()
+    assert (overlap._ddp is None) == (compiled == "all")
 
 
 class Branches(nn.Module):
@@ -84,6 +91,27 @@ class Branches(nn.Module):
 @ranks.case(each=BOTH_WAYS)
 def test_unused_parameters_and_branches_that_differ_by_rank(rt):
     assert_parity(rt, Branches())
+
+
+class Layouts(nn.Module):
+    """Gradients that are not contiguous, that only seem not to be, that are complex, and that some ranks lack."""
+
+    def __init__(self):
+        super().__init__()
+        self.branches = Branches()
+        self.convolutions = nn.Sequential(nn.Conv2d(4, 3, 1), nn.Conv2d(3, 4, 3, padding=1)).double()
+        self.convolutions.to(memory_format=torch.channels_last)
+        self.phase = nn.Parameter(torch.randn(4, dtype=torch.complex128))
+
+    def forward(self, x):
+        return self.branches((self.convolutions(x[..., None, None]).flatten(1) * self.phase.conj()).abs() + x)
+
+
+@ranks.case(sizes=[2], each=[{"limit": limit} for limit in (0, 60, 300)])
+def test_gradients_that_are_too_large_to_pack_are_averaged_in_place(rt, limit):
+    torch.manual_seed(0)
+    with patch("core._training.reducer.PACK_BYTES", limit):
+        assert_parity(rt, Layouts(), optimizer=lambda parameters: SGD(parameters, 0.05, weight_decay=0.1))
 
 
 LOSSES = {
