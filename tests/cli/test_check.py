@@ -100,7 +100,12 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("fault", WRONG)
+QUICK = {"wrong rank order", "stepped twice", "gradients summed", "rounded on the way", "setup raises", "crash"}
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in WRONG]
+)
 def test_a_wrong_plugin_fails_the_check_that_is_about_it(fault):
     name, plugin = WRONG[fault]
     first = next(result for result in core.testing.check(plugins=[plugin], timeout=30).checks if not result.passed)

@@ -95,7 +95,7 @@ def test_it_conforms(settings):
     core.testing.assert_conforms(accelerator="xla", **settings)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_the_example_trains_unchanged(devices):
     output = run("core", "run", "--accelerator", "xla", "--devices", devices, DIGITS).stdout
     [(right, total)] = re.findall(r"\((\d+) of (\d+)\)", output)
