@@ -59,6 +59,7 @@ class Departures:
         family = socket.AF_INET6 if ":" in rendezvous.address else socket.AF_INET
         self._lines: dict[int, socket.socket] = {}
         self._closed: set[int] = set()
+        self._calls: dict[int, Mapping[str, int]] = {}  # the collectives that other ranks had begun, as last read
         self._listener, place = None, []
         with contextlib.suppress(OSError):  # as behind NAT, where this is not our own address
             self._listener = socket.create_server((rendezvous.address, 0), family=family, backlog=size)
@@ -85,6 +86,8 @@ class Departures:
                 self._learn(departure)
                 if store:
                     self._publish(store, departure)
+        if store and (server := self._rendezvous.server) in self._lines:  # its count will be lost with it
+            self._note_calls(server, store)
         for is_failure in (True, False):
             if store and is_failure not in self._known and store.check([key := f"gone/{is_failure}"]):
                 self._learn(Departure(**json.loads(store.get(key))))
@@ -111,8 +114,12 @@ class Departures:
             return Departure(**json.load(words))
         if self._rendezvous.is_launchers:  # which sees the exit code, and that may be 0
             return None
-        calls = json.loads(store.get(key)) if store and store.check([key := f"calls/{other}"]) else {}
-        return Departure(other, calls, is_lost([other], self._rendezvous.hosts), is_failure=True)
+        if store:
+            self._note_calls(other, store)
+        return Departure(other, self._calls.get(other, {}), is_lost([other], self._rendezvous.hosts), is_failure=True)
+
+    def _note_calls(self, other: int, store: dist.Store) -> None:
+        self._calls[other] = json.loads(store.get(f"calls/{other}"))
 
     @staticmethod
     def _publish(store: dist.Store, departure: Departure) -> None:
