@@ -139,7 +139,8 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 
 # uv can ask for the lowest version of each dependency. The tests' own packages then take what fits beside those.
 UV := $(BIN)/uv --quiet
-FOR_MAIN_TESTS := -e . -e plugins_cuda -r requirements-test.txt datasets peft timm
+# torch.compile imports setuptools, which torch 2.9 asks for only from Python 3.12 on.
+FOR_MAIN_TESTS := -e . -e plugins_cuda -r requirements-test.txt datasets peft timm setuptools
 .venv-oldest/.ready: $(PROJECTS) | .venv/.ready build/python-3.10/bin/python
 	$(UV) venv --clear --python build/python-3.10/bin/python $(@D)
 	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps -o $(@D)/lowest.txt pyproject.toml
