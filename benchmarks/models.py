@@ -1,9 +1,11 @@
 """A training step of a real model, by hand and with each library: `models.py distilgpt2|resnet18 eager|compiled`.
 
-It takes its device, strategy and ranks from `core run`. All libraries live in one process.
+It takes its device, strategy and ranks from `core run`, and the number of rounds from `ROUNDS`. All libraries live in
+one process.
 """
 
 import copy
+import os
 import sys
 from functools import partial
 
@@ -113,7 +115,7 @@ losses: dict[str, list[torch.Tensor]] = {way: [] for way in ways}
 warm_ups = [partial(loop, partial(by_hand, strategy=each), []) for each in dict.fromkeys((strategy, "single"))]
 steps, peaks = peak_memory(warm_ups, {way: partial(loop, ways[way], losses[way]) for way in ways}, rt.device)
 case = f"{name}, {strategy}, {mode}"
-record(f"time: {case}", in_turns(steps, 25, before=rt.barrier))
+record(f"time: {case}", in_turns(steps, int(os.environ.get("ROUNDS", "25")), before=rt.barrier))
 record(f"memory: {case}", {way: [rt.all_reduce(peak, "max")] for way, peak in peaks.items()}, "B")
 for each in losses.values():
     torch.testing.assert_close(each, losses["plain"], rtol=0.02, atol=0.02)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import core
+from builtin_plugins.strategies.together import average_together
 
 # DDP's own bucket size. A model that fits in one bucket has nothing to overlap, and one plain exchange is faster.
 BUCKET_BYTES = 25 * 2**20
@@ -34,6 +35,7 @@ class Overlap:
         self._options, self._strategy = options, strategy
         self._is_asked_for = any(name != "find_unused_parameters" for name in options)
         self._parameters: list[Tensor] = []
+        self._is_worth_it = False
         self._ddp: DistributedDataParallel | None = None
         self._fired: set[int] = set()
         self._hooks: list[Any] = []
@@ -49,7 +51,8 @@ class Overlap:
         if list(map(id, parameters)) != list(map(id, self._parameters)):  # the first call, or a layer was (un)frozen
             self.release()
             self._parameters = parameters
-            if self._pays(model) and self._suits(loss):
+            self._is_worth_it = self._pays(model)
+            if self._is_worth_it and self._suits(loss):
                 self._build()
             when = "during" if self._ddp else "after"
             logging.getLogger("core").info(
@@ -57,7 +60,7 @@ class Overlap:
             )
         if self._ddp is None:
             loss.backward(**kwargs)
-            return False
+            return self._is_worth_it and average_together(parameters, self._strategy)
         self._fired.clear()
         try:
             with torch.enable_grad():

@@ -114,6 +114,45 @@ def test_gradients_that_are_too_large_to_pack_are_averaged_in_place(rt, limit):
         assert_parity(rt, Layouts(), optimizer=lambda parameters: SGD(parameters, 0.05, weight_decay=0.1))
 
 
+class Shared(nn.Module):
+    """Autograd gives its two shifts views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.shifts = nn.ParameterList(torch.randn(2, 2, dtype=torch.float64) for _ in range(2))
+        self.last = nn.Linear(4, 1).double()
+
+    def forward(self, x):
+        return self.last(x * (self.shifts[0].view(4) + self.shifts[1].view(4)))
+
+
+class TwoTypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+        self.idle = nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        return self.layers(x) + 0 * self.idle.sum()
+
+
+@ranks.case(
+    sizes=[2, 3], each=[{"kind": kind, "limit": limit} for kind in ("usual", "shared", "odd") for limit in (1, 60)]
+)
+def test_a_large_model_that_cannot_overlap_sends_its_usual_gradients_together(rt, kind, limit):
+    torch.manual_seed(0)
+    model = {"usual": TwoTypes, "shared": Shared, "odd": Layouts}[kind]()
+    with (
+        patch("builtin_plugins.strategies.overlap.BUCKET_BYTES", 0),
+        patch("builtin_plugins.strategies.overlap.Overlap._suits", return_value=False),
+        patch("builtin_plugins.strategies.together.IN_PLACE_BYTES", limit),
+        patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as all_reduce,
+    ):
+        assert_parity(rt, model, optimizer=lambda parameters: SGD(parameters, 0.05, weight_decay=0.1))
+    went_together = any(call.kwargs.get("async_op") for call in all_reduce.call_args_list)
+    assert went_together == (kind == "usual" or (kind, limit) == ("shared", 60))
+
+
 LOSSES = {
     "twice": lambda model, x, y: mse_loss(model(x) + model(-x), y),
     "parts": lambda model, x, y: mse_loss(model[2](model[0](x)), y),
