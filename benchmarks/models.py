@@ -91,7 +91,10 @@ def with_accelerate(model):
 
 
 def loop(set_up, losses: list[torch.Tensor]):
-    model, optimizer, backward, step = set_up(copy.deepcopy(original).train())
+    model, kind = copy.deepcopy(original).train(), type(original)
+    # With a class of its own, each contender keeps its own compiled code in memory, as it would in a script of its own.
+    model.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__})
+    model, optimizer, backward, step = set_up(model)
 
     def run() -> None:
         output = model(x)
