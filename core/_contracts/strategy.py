@@ -150,23 +150,13 @@ class Strategy:
     def shard_block(self, block: Module) -> None:
         """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
 
-    def shard_of(self, tensor: Tensor) -> tuple[Tensor, int] | None:
-        """This rank's rows of a sharded tensor, in its own memory, and the first one's index. `None` for any other.
-
-        It is a short way to write `local_shard`, where no two ranks hold the same rows.
-        """
-        return None
-
     def local_shard(self, tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
         """This rank's boxes of a sharded tensor, and whether they are the copy that counts. `None` for any other.
 
         A box is a plain tensor in the sharded one's own memory, with the index at which it starts in each dimension.
         Of the ranks that hold the same boxes exactly one counts, so that a norm has each number once.
         """
-        if (found := self.shard_of(tensor)) is None:
-            return None
-        rows, first = found
-        return [(rows, (first, *[0] * rows.dim())[: rows.dim()])], True
+        return None
 
     def suspend_sharding(self, model: Module) -> AbstractContextManager[Any]:
         """Inside it, the model's calls run no collective. `Runtime.unsharded` then puts whole weights into it."""

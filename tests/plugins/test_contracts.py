@@ -33,21 +33,6 @@ class Hybrid(ProcessGroupStrategy):
             return [(local[:half], (first, *rest)), (local[half:], (first + half, *rest))], rank < 2
 
 
-class Rows(Hybrid):
-    """As a plugin for the first release would be."""
-
-    name, local_shard = "rows", core.Strategy.local_shard
-
-    def prepare_model(self, model):
-        fully_shard(model, mesh=init_device_mesh("cpu", (4,))).set_force_sum_reduction_for_comms(True)
-        return model
-
-    def shard_of(self, tensor):
-        with torch.no_grad():
-            first = min(len(tensor), -(-len(tensor) // 4) * self.environment.global_rank) if tensor.dim() else 0
-            return (tensor.to_local(), first) if isinstance(tensor, DTensor) else None
-
-
 class Counting(ProcessGroupStrategy):
     """Averages in its own way, and counts how often."""
 
@@ -78,13 +63,13 @@ class Islands(ProcessGroupStrategy):
 class Plugin:
     @core.hookimpl
     def make_strategy(self, config, accelerator, environment):
-        return [each.offer(-1, "", config, accelerator, environment) for each in (Hybrid, Rows, Counting, Islands)]
+        return [each.offer(-1, "", config, accelerator, environment) for each in (Hybrid, Counting, Islands)]
 
 
 ranks = Ranks(4, defaults={"plugins": [Plugin()]})
 
 
-@ranks.case(each=[{"strategy": "hybrid"}, {"strategy": "rows"}])
+@ranks.case(strategy="hybrid")
 def test_a_strangers_sharding_clips_by_the_right_norm_and_saves(rt):
     reference, data = mlp(), regression(7)
     model, optimizer, loader = rt.prepare(

@@ -58,14 +58,6 @@ class Fsdp(ProcessGroupStrategy):
     def local_shard(self, tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
         return self._sharding.boxes(tensor)
 
-    def shard_of(self, tensor: Tensor) -> tuple[Tensor, int] | None:
-        if (found := self.local_shard(tensor)) is None:
-            return None
-        ((local, start),), _ = found
-        if local.numel() and local.shape[1:] != tensor.shape[1:]:
-            raise core.CoreError("This rank's part of the tensor is no range of rows. Ask local_shard for its box.")
-        return local, start[0] if start else 0
-
     def suspend_sharding(self, model: Module) -> AbstractContextManager[Any]:
         return self._sharding.suspended(model)
 
