@@ -1,6 +1,8 @@
 import contextlib
 import os
 
+import forkserver
+import pools
 import pytest
 
 pytest.register_assert_rewrite("support", "installs", "jobs")
@@ -9,6 +11,7 @@ pytest.register_assert_rewrite("support", "installs", "jobs")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="run tests/cuda/test_gpu.py, which fails without a GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--cold", action="store_true", help="start every program anew, without the fork server")
     parser.addoption("--programs", type=int, default=80, help="how many programs tests/fuzz draws")
     parser.addoption("--program-seed", type=int, default=0, help="the seed that it draws them with")
 
@@ -17,6 +20,9 @@ def pytest_configure(config):
     """With more ranks than cores, gloo's threads spin less if they do not pre-empt the one that they wait for."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    config.addinivalue_line("markers", "cold: its programs start as a user's do, and not from the fork server")
+    if not config.getoption("--require-gpu") and not config.getoption("--cold"):
+        forkserver.install()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,6 +39,18 @@ def _no_outside_settings(request):
             del os.environ[name]
     if not request.config.getoption("--require-gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def _cold_starts(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setattr(forkserver, "is_enabled", False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _ranks_end_with_their_file():
+    yield
+    pools.close_all()
 
 
 @pytest.fixture(scope="session")

@@ -11,12 +11,12 @@ import sys
 import tempfile
 import textwrap
 import time
-import traceback
 import warnings
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
+import pools
 import psutil
 import pytest
 import torch
@@ -85,16 +85,16 @@ def alive(process):
 
 
 class Ranks:
-    """Tests that run inside real ranks. Starting ranks takes seconds, so one launch runs all cases of a size.
+    """Tests that run inside real ranks.
 
     `@ranks.case` on `def test_x(rt)` makes it a test for each world size. Each case gets a Runtime of its own. On the
-    sizes in `slow`, it is a slow test, and those have a launch of their own.
+    sizes in `slow`, it is a slow test. The ranks stay up from one case of a file to the next, and after a failure the
+    next case gets new ones.
     """
 
     def __init__(self, *sizes, defaults=(), slow=(), **settings):
         self.slow = slow  # sizes on which all its cases are slow tests
         self.sizes, self.defaults, self.settings, self.cases = sizes, dict(defaults), settings, {}
-        self.results = functools.cache(self._launch)
 
     def case(self, function=None, *, sizes=None, slow=(), each=({},), **settings):
         if function is None:
@@ -102,7 +102,7 @@ class Ranks:
         slow = (*slow, *self.slow)
         variants = {",".join(f"{key}={value}" for key, value in one.items()): one for one in each}
         for label, variant in variants.items():
-            self.cases[function.__name__, label] = function, sizes or self.sizes, slow, settings, variant
+            self.cases[function.__name__, label] = function, settings, variant
 
         runs = [
             pytest.param(size, label, marks=[pytest.mark.slow] * (size in slow))
@@ -113,19 +113,11 @@ class Ranks:
 
         @pytest.mark.parametrize(("size", "label"), runs)
         def test(size, label):
-            for rank, outcomes in enumerate(self.results(size, size in slow)):
-                assert not outcomes[function.__name__, label], f"rank {rank}:\n{outcomes[function.__name__, label]}"
+            pools.run(size, self.settings, _run_case, function.__module__, function.__name__, label)
 
-        # A rank imports the test module, and finds the cases through any one of its tests.
+        # A rank imports the test module, and finds the case through its test.
         test.ranks = self
         return test
-
-    def _launch(self, size, is_slow):
-        function, name = next(iter(self.cases.values()))[0], next(iter(self.cases))[0]
-        try:
-            return core.launch(_run_cases, function.__module__, name, is_slow, devices=size, **self.settings)
-        except core.CoreError as error:  # once, and not again for each case
-            return [dict.fromkeys(self.cases, str(error))]
 
 
 def _fits(size, variant):
@@ -134,25 +126,16 @@ def _fits(size, variant):
     return needed == size or (needed < 0 and size % needed == 0)
 
 
-def _run_cases(outer, module, name, is_slow):
+def _run_case(module, name, label):
     ranks = getattr(__import__(module), name).ranks
-    outer.close()
-    outcomes = {}
-    for key, (function, sizes, slow, settings, variant) in ranks.cases.items():
-        if (size := outer.world_size) not in sizes or (size in slow) != is_slow or not _fits(size, variant):
-            continue
-        ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy", "mesh")}
-        theirs = {name: value for name, value in variant.items() if name not in ours}
-        try:
-            with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **ranks.defaults, **settings, **ours}) as rt:
-                warnings.simplefilter("error", core.CoreWarning)
-                function(rt, **theirs)
-                if not rt._closed:
-                    rt.barrier()
-            outcomes[key] = None
-        except BaseException:
-            outcomes[key] = traceback.format_exc()
-    return outcomes
+    function, settings, variant = ranks.cases[name, label]
+    ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy", "mesh")}
+    theirs = {name: value for name, value in variant.items() if name not in ours}
+    with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **ranks.defaults, **settings, **ours}) as rt:
+        warnings.simplefilter("error", core.CoreWarning)
+        function(rt, **theirs)
+        if not rt._closed:
+            rt.barrier()
 
 
 @contextmanager

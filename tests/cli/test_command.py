@@ -82,6 +82,7 @@ def test_bad_input_gets_one_message_and_no_traceback(words, variables, code, mes
     assert "Traceback" not in error
 
 
+@pytest.mark.cold
 def test_a_users_own_core_folder_is_named(tmp_path):
     write(tmp_path / "core" / "__init__.py", "")
     script = write(tmp_path / "train.py", "import core")
