@@ -1,4 +1,4 @@
-"""Where to listen, and how to reach the one who does."""
+"""Serve a job's store, connect to it, and choose the network interface."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def shown(host: str, port: int) -> str:
 
 
 def is_this_machine(host: str) -> bool:
-    """By its addresses, so that an alias counts too."""
+    """Return whether one of the name's addresses belongs to this machine, so that an alias counts too."""
     try:
         found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -51,7 +51,7 @@ def is_this_machine(host: str) -> bool:
 
 
 def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
-    """A store that listens on loopback if `host` is written as loopback. Left to itself, torch listens everywhere."""
+    """Start a store, on loopback only if `host` is written as loopback. Left to itself, torch listens everywhere."""
     own = LOOPBACK if host == "localhost" or not is_loopback(host) else host
     if is_loopback(host):
         family = socket.AF_INET6 if ":" in own else socket.AF_INET
@@ -71,7 +71,7 @@ def serve_store(host: str, port: int, timeout: float) -> dist.TCPStore:
 
 
 def serve_job(host: str, ports: Sequence[int], job: str, timeout: float) -> dist.TCPStore:
-    """A store on the first of the ports that is free, which says whose it is."""
+    """Start a store on the first of the ports that is free, and mark it with the job's id."""
     try:
         store = serve_store(host, ports[0], timeout)
     except OSError:
@@ -85,27 +85,30 @@ def serve_job(host: str, ports: Sequence[int], job: str, timeout: float) -> dist
 def reach_job(
     host: str, ports: Sequence[int], job: str, timeout: float, deadline: float, who: str, cure: str
 ) -> tuple[dist.TCPStore, socket.socket]:
-    """The job's store, and an idle connection to it. Of several ports, some may be other jobs' or programs'.
+    """Return the job's store and an idle connection to it, retrying until the deadline.
 
-    torch would retry too, but with long pauses and pages of C++ frames.
+    Ports that other jobs or programs hold are skipped. torch would retry too, but with long pauses and pages of C++
+    frames.
     """
     notice, patience, problem = time.monotonic() + _NOTICE_SECONDS, 2.0, ""
     while True:
         pause = 0.05
         for port in ports:
             try:
-                line = socket.create_connection((host, port), timeout=5 if port == ports[0] else 0.25)
+                connection = socket.create_connection((host, port), timeout=5 if port == ports[0] else 0.25)
             except (OSError, UnicodeError) as error:
                 problem = str(error) if port == ports[0] else problem
                 continue
             if len(ports) == 1:
-                return join_store(line, timeout, min(max(timeout, 2), _ANSWER_SECONDS)), line
+                return join_store(connection, timeout, min(max(timeout, 2), _ANSWER_SECONDS)), connection
             try:
-                if (store := join_store(line, timeout, patience)).check([_OWNER]) and store.get(_OWNER).decode() == job:
-                    return store, line
+                if (store := join_store(connection, timeout, patience)).check([_OWNER]) and store.get(
+                    _OWNER
+                ).decode() == job:
+                    return store, connection
             except (core.CoreError, RuntimeError, OSError):
                 patience = min(2 * patience, _ANSWER_SECONDS)
-            line.close()
+            connection.close()
             problem, pause = "something else listens there", 0.5
         place = shown(host, ports[0])
         if time.monotonic() > deadline:
@@ -116,18 +119,21 @@ def reach_job(
         time.sleep(pause)
 
 
-def is_closed(line: socket.socket | None) -> bool:
-    """Asking a store that has gone prints a page of C++ frames, so this is asked first."""
-    if line is None:
+def is_closed(connection: socket.socket | None) -> bool:
+    """Return whether the other end of an idle connection has written to it or closed it.
+
+    Ask this before a call to a store, which prints a page of C++ frames if the store has gone.
+    """
+    if connection is None:
         return False
     poller = select.poll()
-    poller.register(line, select.POLLIN)
+    poller.register(connection, select.POLLIN)
     return bool(poller.poll(0))
 
 
-def join_store(line: socket.socket, timeout: float, patience: float) -> dist.TCPStore:
-    """The store at the other end. torch would wait for ever, and past Ctrl-C, for another program to answer."""
-    host, port, *_ = line.getpeername()
+def join_store(connection: socket.socket, timeout: float, patience: float) -> dist.TCPStore:
+    """Connect to the store at the other end. torch would wait for ever, past Ctrl-C, if it is another program."""
+    host, port, *_ = connection.getpeername()
     joined: Future[dist.TCPStore] = Future()
 
     def join() -> None:
@@ -155,9 +161,10 @@ def interface_of(address: str) -> str | None:
 
 @contextmanager
 def listening_on(interface: str | None) -> Iterator[None]:
-    """gloo listens wherever the host's name points, which may be loopback or the open network, unless it is told.
+    """Make the process groups that start in this block use `interface`, unless the user has chosen one.
 
-    NCCL chooses well among networks, but never loopback. It reads its variable once, at its first collective.
+    gloo would listen wherever the host's name points, which may be loopback or the open network. NCCL chooses well
+    among networks, but never loopback. It reads its variable once, at its first collective.
     """
     names = ["GLOO_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * (interface == interface_of(LOOPBACK))]
     ours = {name: interface for name in names if interface and name not in os.environ}

@@ -24,33 +24,33 @@ _served: set[int] = set()
 
 @frozen
 class Rendezvous:
-    """The ranks have met.
+    """What a rank knows once all ranks have met.
 
     Attributes:
-        store: Under a prefix that no other runtime of this job uses.
+        store: The store, under a prefix that no other runtime of this job uses.
         job: The prefix of this start of the ranks.
         prefix: The prefix of `store`.
-        line: An idle connection to the store, which closes when that goes. A store in a file has none.
+        connection: An idle connection to the store, which closes when that goes. A store in a file has none.
         hosts: Each rank's host.
         server: The rank whose process holds the store, or `None` for a launcher or where that is not known.
-        address: This machine's, by which the other ranks reach it.
+        address: The address by which the other ranks reach this machine, or `None` for an adopted group.
         root: The store without a prefix.
-        is_launchers: Our launcher holds the store, and prints the report that it finds there.
+        launcher_reports: Whether our launcher holds the store, and prints the report that it finds there.
     """
 
     store: dist.Store
     job: str
     prefix: str
-    line: socket.socket | None
+    connection: socket.socket | None
     hosts: list[str]
     server: int | None
-    address: str
+    address: str | None
     root: dist.Store
-    is_launchers: bool
+    launcher_reports: bool
 
 
 def ports_of(environment: core.Environment) -> list[int]:
-    """A port that follows from the job's id may be taken, so it has spares."""
+    """Return the ports to try. One that follows from the job's id may be taken, so it has spares."""
     return [environment.main_port or 0, *getattr(environment, "spare_ports", ())]
 
 
@@ -64,44 +64,46 @@ def _runtime_prefix(root: dist.Store, job: str, rank: int) -> str:
 
 
 def adopt_ranks(environment: core.Environment, hosts: list[str]) -> Rendezvous | None:
-    """In the store of a process group that the script has made, unless that is out of reach."""
-    root, line = compat.default_store(), None
+    """Meet in the store of a process group that the script has made. Returns `None` if that is out of reach."""
+    root, connection = compat.default_store(), None
     while isinstance(root, dist.PrefixStore):
         root = root.underlying_store
-    is_launchers = ROUND in os.environ and str(getattr(root, "port", "")) == os.environ.get("MASTER_PORT")
+    launcher_reports = ROUND in os.environ and str(getattr(root, "port", "")) == os.environ.get("MASTER_PORT")
     if isinstance(root, dist.TCPStore):
         with contextlib.suppress(OSError):
-            line = socket.create_connection((root.host, root.port), timeout=5)
-    if not line and not isinstance(root, dist.FileStore):
+            connection = socket.create_connection((root.host, root.port), timeout=5)
+    if not connection and not isinstance(root, dist.FileStore):
         return None
     prefix = _runtime_prefix(root, job := _job_prefix(environment), environment.global_rank)
-    return Rendezvous(dist.PrefixStore(prefix, root), job, prefix, line, hosts, None, LOOPBACK, root, is_launchers)
+    return Rendezvous(
+        dist.PrefixStore(prefix, root), job, prefix, connection, hosts, None, None, root, launcher_reports
+    )
 
 
-def listens(environment: core.Environment) -> bool:
+def serves_store(environment: core.Environment) -> bool:
     return environment.global_rank == 0 if environment.listens is None else environment.listens
 
 
 def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
-    """Wait for all ranks."""
+    """Connect to the job's store, wait for all ranks, and check that they have chosen the same back end."""
     environment, deadline = strategy.environment, time.monotonic() + strategy.config.timeout
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    serves = not launcher_serves and listens(environment)
+    serves = not launcher_serves and serves_store(environment)
     job = _job_prefix(environment)
     while True:
         try:
-            root, line = _connect(strategy, serves, deadline)
+            root, connection = _connect(strategy, serves, deadline)
             prefix = _runtime_prefix(root, job, environment.global_rank)
             record = {"host": socket.gethostname(), "accelerator": strategy.accelerator.name, "backend": backend}
-            record |= {"reached": line.getpeername()[0], "serves": "yes" * serves}
+            record |= {"reached": connection.getpeername()[0], "serves": "yes" * serves}
             records = _sign_in(store := dist.PrefixStore(prefix, root), strategy, record, deadline)
             break
-        except _Missing as missing:
+        except _MissingRanks as missing:
             root.set(f"{job}/silent", json.dumps(missing.ranks))  # for the launcher, which can ask for their stacks
             raise core.CoreError(
                 f"After {strategy.config.timeout:g} s, {name_ranks(missing.ranks)} of {environment.world_size} did not "
-                f"come to {shown(*line.getpeername()[:2])} to make a Runtime. Check that all were started and are "
-                "still alive, or raise the timeout."
+                f"come to {shown(*connection.getpeername()[:2])} to make a Runtime. Check that all were started and "
+                "are still alive, or raise the timeout."
             ) from None
         except dist.DistNetworkError:
             # It was the store of an earlier runtime, which has closed since.
@@ -116,10 +118,10 @@ def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
             )
     environment.locate(hosts := [record["host"] for record in records])
     # The main host may know its own name as loopback. The others have found its real address.
-    addresses = [line.getsockname()[0], *(record["reached"] for record in records)]
+    addresses = [connection.getsockname()[0], *(record["reached"] for record in records)]
     address = next((each for each in addresses if not is_loopback(each)), LOOPBACK)
     server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
-    return Rendezvous(store, job, prefix, line, hosts, server, address, root, ROUND in os.environ)
+    return Rendezvous(store, job, prefix, connection, hosts, server, address, root, ROUND in os.environ)
 
 
 def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:
@@ -145,11 +147,11 @@ def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[di
         ports = [store.port] if store else held
         host = host if is_loopback(host) else LOOPBACK  # it may not know the name that the others have for it
     cure = "Check that the main rank has started, and that MASTER_ADDR and MASTER_PORT lead to it from every machine."
-    joined, line = reach_job(host, ports, environment.job_id, timeout, deadline, who, cure)
-    return store or joined, line
+    joined, connection = reach_job(host, ports, environment.job_id, timeout, deadline, who, cure)
+    return store or joined, connection
 
 
-class _Missing(Exception):
+class _MissingRanks(Exception):
     def __init__(self, ranks: list[int]) -> None:
         self.ranks = ranks
 
@@ -163,13 +165,13 @@ def _sign_in(store: dist.Store, strategy: core.Strategy, ours: dict[str, str], d
     store.add("arrivals", 1)
     while store.add("arrivals", 0) < size:
         if time.monotonic() > deadline:
-            raise _Missing([each for each, key in enumerate(keys) if not store.check([key])])
+            raise _MissingRanks([each for each, key in enumerate(keys) if not store.check([key])])
         time.sleep(pause := min(pause * 2, 0.1))
     return [json.loads(value) for value in store.multi_get(keys)]
 
 
 def leave_last(store: dist.Store, serves: bool, size: int) -> None:
-    """Whoever holds the store goes last, when the others have read how things have ended."""
+    """Count this process as leaving. If it holds the store, wait until the others have read the outcome."""
     deadline = time.monotonic() + 2
     store.add("leaving", 1)
     while serves and store.add("leaving", 0) < size and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Say where ranks are, and whether that amounts to a hang."""
+"""Find where a rank's thread is, decide whether the ranks hang, and word the reports."""
 
 from __future__ import annotations
 
@@ -23,31 +23,31 @@ class Answer:
 
     Attributes:
         calls: How many collectives it has begun, by group.
-        still: The seconds since that last changed.
-        inside: It is blocked in one.
+        idle_seconds: The time since that last changed.
+        is_in_collective: Whether it is blocked in one.
         stack: The user's part of its stack.
-        ended: It has closed its runtime.
+        has_closed: Whether it has closed its runtime.
     """
 
     calls: Mapping[str, int]
-    still: float
-    inside: bool
+    idle_seconds: float
+    is_in_collective: bool
     stack: str
-    ended: bool = False
+    has_closed: bool
 
 
-def where_is(thread: int) -> tuple[bool, str]:
-    """Whether a thread is in a collective, and its stack without the libraries that lead there."""
+def locate_thread(thread: int) -> tuple[bool, str]:
+    """Return whether a thread is in a collective, and its stack without the libraries that lead there."""
     frames = traceback.extract_stack(frame) if (frame := sys._current_frames().get(thread)) else []
     folders = [*core.__path__, *sys.modules["builtin_plugins"].__path__, *sys.modules["torch"].__path__]
     libraries = (*(folder + os.sep for folder in folders), "<frozen")
     launcher = [at for at, each in enumerate(frames) if each.filename.endswith(os.path.join("_launch", "jobs.py"))]
-    theirs = [each for each in frames[max(launcher, default=0) :] if not each.filename.startswith(libraries)]
-    theirs = [each for each in theirs if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")]
-    inside = bool(frames) and frames[-1].filename.endswith(
-        ("distributed_c10d.py", *(os.path.join("distributed", name) for name in ("world.py", "lines.py")))
-    )
-    return inside, "".join(traceback.format_list(theirs[-_FRAMES:])).rstrip()
+    own_frames = [each for each in frames[max(launcher, default=0) :] if not each.filename.startswith(libraries)]
+    own_frames = [
+        each for each in own_frames if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
+    ]
+    inside = bool(frames) and frames[-1].filename.endswith("distributed_c10d.py")
+    return inside, "".join(traceback.format_list(own_frames[-_FRAMES:])).rstrip()
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -62,11 +62,11 @@ def _with_hosts(ranks: Sequence[int], hosts: Sequence[str]) -> str:
 
 
 def describe_hang(
-    answers: Sequence[Answer | None], hosts: Sequence[str], timeout: float, last_calls: Sequence[Mapping[str, int]] = ()
-) -> tuple[str, int] | None:
-    """The report and the first rank to blame, if a rank has waited for longer than `timeout`.
+    answers: Sequence[Answer | None], hosts: Sequence[str], timeout: float, last_calls: Sequence[Mapping[str, int]]
+) -> core.RankError | None:
+    """Return the report, which blames the first missing rank, if a rank has waited for longer than `timeout`.
 
-    An answer of `None` is silence. `last_calls` are the counts that such ranks have left behind.
+    An answer of `None` stands for a silent rank. `last_calls` are the counts that such ranks have left in the store.
     """
     heard = {rank: answer for rank, answer in enumerate(answers) if answer}
     counts: dict[str, set[int]] = {}
@@ -77,45 +77,40 @@ def describe_hang(
     def differs(answer: Answer, extreme: Callable[[set[int]], int]) -> bool:
         return any(count != extreme(counts[group]) for group, count in answer.calls.items())
 
-    waiting = {rank for rank, each in heard.items() if not each.ended and (each.inside or differs(each, min))}
-    if not any(heard[rank].still > timeout for rank in waiting):
+    waiting = {
+        rank
+        for rank, answer in heard.items()
+        if not answer.has_closed and (answer.is_in_collective or differs(answer, min))
+    }
+    if not any(heard[rank].idle_seconds > timeout for rank in waiting):
         return None
     others = [rank for rank in range(len(answers)) if rank not in waiting]
     missing = [rank for rank in others if rank not in heard or differs(heard[rank], max)] or others
-    alike: dict[tuple[bool, str], list[int]] = {}
+    ranks_by_place: dict[tuple[bool, str], list[int]] = {}
     for rank in (*sorted(waiting), *missing):
         place = _SILENT
         if rank in heard:
-            place = "  It has closed its Runtime." if heard[rank].ended else heard[rank].stack
-        alike.setdefault((rank not in waiting, place), []).append(rank)
+            place = "  It has closed its Runtime." if heard[rank].has_closed else heard[rank].stack
+        ranks_by_place.setdefault((rank not in waiting, place), []).append(rank)
     lines = [f"The job hangs: a collective has not finished in {timeout:g} s."]
     for absent in (False, True):
-        places = [(place, ranks) for (kind, place), ranks in alike.items() if kind == absent]
+        places = [(place, ranks) for (kind, place), ranks in ranks_by_place.items() if kind == absent]
         for place, ranks in places[:5]:
             lines += [f"{'Missing' if absent else 'Waiting'}: {_with_hosts(ranks, hosts)}", place]
     cure = "Every rank has to make the same collective calls in the same order"
     lines.append(f"{cure}. If a missing rank is only slow, raise the timeout." if missing else f"{cure}. Try --debug.")
-    return "\n".join(lines), (missing or [0])[0]
+    return core.RankError("\n".join(lines), (missing or [0])[0])
 
 
-def describe_loss(answers: Sequence[Answer | None], hosts: Sequence[str]) -> tuple[str, int] | None:
-    """Why a connection was lost, when no rank has reported a failure."""
-    if silent := [rank for rank, answer in enumerate(answers) if not answer]:
-        return is_lost(silent, hosts), silent[0]
-    if ended := [rank for rank, answer in enumerate(answers) if answer and answer.ended]:
-        return has_closed(ended, hosts), ended[0]
-    return None
+def lost_message(rank: int, hosts: Sequence[str]) -> str:
+    return f"Lost {_with_hosts([rank], hosts)} without a word: killed, stopped, or its machine is gone."
 
 
-def is_lost(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    return f"Lost {_with_hosts(ranks, hosts)} without a word: killed, stopped, or its machine is gone."
-
-
-def has_closed(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    text = f"The Runtime of {_with_hosts(ranks, hosts)} has closed, and other ranks still make collective calls."
+def closed_message(rank: int, hosts: Sequence[str]) -> str:
+    text = f"The Runtime of {_with_hosts([rank], hosts)} has closed, and other ranks still make collective calls."
     return f"{text} Every rank has to make the same."
 
 
-def holds_the_store(rank: int, hosts: Sequence[str], timeout: float) -> str:
+def silent_store_message(rank: int, hosts: Sequence[str], timeout: float) -> str:
     lines = [f"The job hangs: rank {rank}, through which the ranks keep in touch, has been silent for {timeout:g} s."]
     return "\n".join([*lines, f"Missing: {_with_hosts([rank], hosts)}", _SILENT])

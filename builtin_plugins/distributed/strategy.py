@@ -30,7 +30,7 @@ class ProcessGroupStrategy(core.Strategy):
         accelerator: core.Accelerator,
         environment: core.Environment,
     ) -> core.Offer | core.Decline:
-        """The answer to `make_strategy` for this class."""
+        """Return this class's answer to `make_strategy`: an offer, unless the accelerator has no back end."""
         if not accelerator.distributed_backend and not accelerator.collectives_on_cpu:
             return core.Decline(cls.name, f"accelerator {accelerator.name} names no torch.distributed back end")
         return core.Offer(cls.name, priority, lambda: cls(config, accelerator, environment), reason)
@@ -55,7 +55,7 @@ class ProcessGroupStrategy(core.Strategy):
             if self.config.mesh and not self.accelerator.collectives_on_cpu:
                 self.mesh = self._world.device_mesh(self.config.mesh)
             undo.pop_all()
-        self._free_threads = limit_threads(self.environment)  # each rank of a GPU would take all cores
+        self._free_threads = limit_threads(self.environment)  # else each rank would use all the cores
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
         return self._world.share_failure(failure, is_effect)

@@ -1,4 +1,4 @@
-"""The launcher's side: torchelastic's agent, set up to fork the ranks and to leave the explaining to us."""
+"""The launcher: torchelastic's agent, set up to fork the ranks and to leave the report of a failure to us."""
 
 from __future__ import annotations
 
@@ -27,23 +27,23 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed.rendezvous import leave_last
-from builtin_plugins.distributed.watchdog import pack, unpack
+from builtin_plugins.distributed.watchdog import encode_error, read_error
 from builtin_plugins.launcher.output import Output
 from builtin_plugins.launcher.rank import LOGGERS, STACK_SIGNAL, RankMain, stack_file
 from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
 
 # How long ranks get to end by themselves before they are killed.
 _AFTER_FAILURE, _AFTER_INTERRUPT = 0.3, 1.5
-_TAKEN = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_TAKEN_BY_TORCH = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Agent(compat.agent_base()):  # type: ignore[misc]
-    """torch's own watching expects ranks to return a value, and gives the rest 30 s after a failure."""
+    """Starts, watches and ends the ranks. torch's own agent would give the others 30 s after one has failed."""
 
     def __init__(self, main: RankMain, rendezvous: OneMachine, strategy: core.Strategy) -> None:
-        self._main, self._job, self._machines, self._timeout = main, main.job, rendezvous, strategy.config.timeout
+        self._main, self._job, self._handler, self._timeout = main, main.job, rendezvous, strategy.config.timeout
         ranks = strategy.config.device_count or 1
-        self._output = Output(main.folder, ranks * rendezvous.most_nodes > 1, main.job.log_dir, main.job.is_stopping)
+        self._output = Output(main.folder, ranks * rendezvous.max_nodes > 1, main.job.log_dir, main.job.is_stopping)
         self._ranks: dict[int, Any] = {}
         self._done_at: float | None = None
         self.failure: core.RankError | None = None
@@ -64,7 +64,9 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         self.failure = self._done_at = None
         self._main.streams.clear()
         self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
-        handlers = {sign: signal.getsignal(sign) for sign in _TAKEN}  # they pass a signal on; torch's end the ranks
+        handlers = {
+            sign: signal.getsignal(sign) for sign in _TAKEN_BY_TORCH
+        }  # local_cause relay; torch's end the ranks
         pids: dict[int, Any] = super().start_ranks(worker_group)
         for sign, handler in handlers.items():
             signal.signal(sign, handler)
@@ -73,7 +75,7 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         return pids
 
     def monitor_ranks(self, worker_group: WorkerGroup) -> RunResult:
-        self._output.carry(0.02 if self._machines.nodes == 1 else 0.1)
+        self._output.carry(0.02 if self._handler.nodes == 1 else 0.1)
         if self._output.has_lost_reader:
             raise BrokenPipeError
         self.failure = self._find_failure()
@@ -82,7 +84,7 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
             return RunResult(*([WorkerState.SUCCEEDED, dict.fromkeys(self._ranks)] if done else [WorkerState.HEALTHY]))
         if self.failure.rank in self._ranks and (log := self._output.log_of(self.failure.rank)):
             log.write(f"{self.failure}\n".encode(errors="backslashreplace"))
-        if self._job.is_stopping() or self._machines.loss():
+        if self._job.is_stopping() or self._handler.loss_message():
             self.restarts_left = 0
         if left := self.restarts_left:
             count = f"{self._job.max_restarts - left + 1} of {self._job.max_restarts}"
@@ -90,26 +92,30 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         return RunResult(WorkerState.FAILED)
 
     def _find_failure(self) -> core.RankError | None:
-        """The first cause that any launcher knows of. If there is one, the ranks have been ended."""
-        board, loss = self._machines.board, self._machines.loss()
+        """Return the first cause of a failure that any launcher knows of, and end the ranks if there is one."""
+        round_store, loss = self._handler.round_store, self._handler.loss_message()
         failed = [(rank, process.exitcode) for rank, process in self._ranks.items() if process.exitcode]
-        verdict = core.RankError(loss, 0) if loss else unpack(board, "verdict") if self._machines.nodes > 1 else None
+        verdict = (
+            core.RankError(loss, 0) if loss else read_error(round_store, "verdict") if self._handler.nodes > 1 else None
+        )
         if not failed and not verdict:
             return None
         stacks = "" if loss else self._stacks_of_silent_ranks()
-        ours = self._job.explain(*min(failed, key=lambda each: each[1])) if failed else None
-        if ours and not verdict:
-            ours = unpack(board, "hang") or ours
-            board.compare_set("verdict", "", pack(ours))
-            verdict = unpack(board, "verdict")
+        local_cause = self._job.explain(*min(failed, key=lambda each: each[1])) if failed else None
+        if local_cause and not verdict:
+            local_cause = read_error(round_store, "hang") or local_cause
+            round_store.compare_set("verdict", "", encode_error(local_cause))
+            verdict = read_error(round_store, "verdict")
         self.end_ranks()
         self._job.explain(0, 0)  # forget what the others have reported since
         assert verdict is not None
         return core.RankError(f"{verdict}{stacks}", verdict.rank, verdict.exit_code)
 
     def _stacks_of_silent_ranks(self) -> str:
-        """A rank that has made no runtime yet, or holds the GIL, cannot say where it is."""
-        silent = json.loads(self._machines.board.get("silent")) if self._machines.board.check(["silent"]) else []
+        """Get by a signal the stacks of ranks that cannot answer, as they have no runtime yet or hold the GIL."""
+        silent = (
+            json.loads(self._handler.round_store.get("silent")) if self._handler.round_store.check(["silent"]) else []
+        )
         text = ""
         for rank in [rank for rank in silent if rank in self._ranks and self._ranks[rank].is_alive()][:3]:
             os.kill(self._ranks[rank].pid, STACK_SIGNAL)
@@ -122,23 +128,26 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         return text
 
     def _all_done(self) -> bool:
-        """Launchers end together, so that all have the job's exit code, and the store outlasts every rank."""
+        """Return whether the ranks of all machines have ended.
+
+        Launchers end together, so that all have the job's exit code, and the store outlasts every rank.
+        """
         if any(process.exitcode is None for process in self._ranks.values()):
             return False
-        done = self._machines.board.add("done", int(self._done_at is None))
+        done = self._handler.round_store.add("done", int(self._done_at is None))
         self._done_at = self._done_at or time.monotonic()
-        return done == self._machines.nodes or time.monotonic() - self._done_at > self._timeout
+        return done == self._handler.nodes or time.monotonic() - self._done_at > self._timeout
 
     def end_ranks(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
-        relayed = _signal_behind(sys.exc_info()[1])  # the ranks have had that one
+        relayed = _signal_that_raised(sys.exc_info()[1])  # the relay has sent that signal to the ranks already
         sign = relayed or death_sig
         deadline = time.monotonic() + (_AFTER_INTERRUPT if relayed else _AFTER_FAILURE)
-        self._output.is_in_a_hurry = sign != signal.SIGTERM
+        self._output.drops_stalled_readers = sign != signal.SIGTERM
         try:
-            if sign != signal.SIGTERM and self._machines.nodes > 1 and not self._machines.loss():
+            if sign != signal.SIGTERM and self._handler.nodes > 1 and not self._handler.loss_message():
                 text = f"The launcher on {socket.gethostname()} was ended by {sign.name}."
-                self._machines.board.compare_set(
-                    "verdict", "", pack(core.RankError(text, min(self._ranks, default=0), -sign))
+                self._handler.round_store.compare_set(
+                    "verdict", "", encode_error(core.RankError(text, min(self._ranks, default=0), -sign))
                 )
             for process in () if relayed else multiprocessing.active_children():
                 os.kill(process.pid or 0, sign)
@@ -151,20 +160,20 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         self._output.close()
 
     def leave(self) -> None:
-        rendezvous = self._machines
+        rendezvous = self._handler
         rendezvous.shutdown()
-        if rendezvous.nodes > 1 and not rendezvous.loss():
-            leave_last(rendezvous.board, rendezvous.serves, rendezvous.nodes)
+        if rendezvous.nodes > 1 and not rendezvous.loss_message():
+            leave_last(rendezvous.round_store, rendezvous.serves, rendezvous.nodes)
 
 
-def _signal_behind(error: BaseException | None) -> signal.Signals | None:
+def _signal_that_raised(error: BaseException | None) -> signal.Signals | None:
     if isinstance(error, SystemExit):
         return next((sign for sign in (signal.SIGHUP, signal.SIGQUIT) if error.code == 128 + sign), None)
     return signal.SIGINT if isinstance(error, KeyboardInterrupt) else None
 
 
 def _allow_open_files(ranks: int) -> None:
-    """The launcher holds a rank's pipes, its log and its connections to the store."""
+    """Raise the limit on open files to fit each rank's pipes, its log and its connections to the store."""
     needed, (soft, hard) = 12 * ranks + 128, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < needed:
         raise core.CoreError(f"{ranks} ranks need {needed} open files, and the limit is {hard}. Raise `ulimit -n`.")
@@ -196,7 +205,7 @@ def launch(job: core.Job, strategy: core.Strategy) -> None:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + ending.sigval) from None
     except (DistError, RendezvousError) as error:
-        raise core.CoreError(rendezvous.loss() or f"The launchers have lost touch: {error}") from None
+        raise core.CoreError(rendezvous.loss_message() or f"The launchers have lost touch: {error}") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     if agent.failure:

@@ -12,7 +12,10 @@ _REDRAW_SECONDS = 30.0
 
 @define
 class SettledLines:
-    """A bar leaves its last state. Until then it gets a line now and then, so that a log shows how far a job is."""
+    """Cuts a stream into whole lines, and keeps only the last state of a progress bar.
+
+    A bar that is still running gets a line now and then, so that a log shows how far the job is.
+    """
 
     _held: bytes = b""
     _shown: float = field(factory=time.monotonic)

@@ -36,7 +36,7 @@ class _Source:
     is_live: bool  # it has the terminal, where its unfinished lines are shown too: a progress bar, or a prompt
     log: IO[bytes] | None
     lines: SettledLines = field(factory=SettledLines)
-    held: bytes = b""  # of a live one
+    held: bytes = b""  # what a live source has written, and is not shown yet
     since: float = field(factory=time.monotonic)
 
 
@@ -50,7 +50,7 @@ class Output:
         self._selector = _Selector()
         self._dropped: set[int] = set()  # the launcher's streams that take no more
         self.has_lost_reader = False
-        self.is_in_a_hurry = False  # so a reader that has stalled is not waited for
+        self.drops_stalled_readers = False  # set when the job has to end at once
         if log_dir:
             try:
                 os.makedirs(log_dir, exist_ok=True)
@@ -62,14 +62,14 @@ class Output:
         return self._logs.enter_context(open(path, "ab", buffering=0)) if path else None
 
     def open(self, ranks: Iterable[int]) -> dict[int, list[str]]:
-        """For each rank, the paths to write its two streams to."""
+        """Open a pipe or a terminal for each of a rank's two streams. Returns their paths, by rank."""
         self.close()
         paths: dict[int, list[str]] = {}
         for position, rank in enumerate(ranks if self._marked or self._log_dir else ()):
             log, mark = self.log_of(rank), f"[rank {rank}] ".encode() * self._marked
             for target in (1, 2):
                 on_terminal = position == 0 and os.isatty(target)
-                path, descriptors = _terminal(target, len(mark)) if on_terminal else self._pipe(f"{rank}.{target}")
+                path, descriptors = _open_terminal(target, len(mark)) if on_terminal else self._pipe(f"{rank}.{target}")
                 paths.setdefault(rank, []).append(path)
                 self._sources[descriptors[0]] = _Source(descriptors, target, mark, on_terminal, log)
                 self._selector.register(descriptors[0], selectors.EVENT_READ)
@@ -130,7 +130,7 @@ class Output:
         rest = memoryview(data)
         while rest and target not in self._dropped:
             if not select.select([], [target], [], _STALL_SECONDS)[1]:
-                if self.is_in_a_hurry or self._is_stopping():
+                if self.drops_stalled_readers or self._is_stopping():
                     self._dropped.add(target)
                 continue
             try:
@@ -163,8 +163,8 @@ class Output:
         self._logs.close()
 
 
-def _terminal(like: int, indent: int) -> tuple[str, tuple[int, ...]]:
-    """So that a progress bar knows its width, and a program its colours."""
+def _open_terminal(like: int, indent: int) -> tuple[str, tuple[int, ...]]:
+    """Open a pseudo-terminal, so that a progress bar knows its width and a program may use colours."""
     ours, theirs = os.openpty()
     tty.setraw(theirs)
     size = os.get_terminal_size(like)

@@ -21,7 +21,7 @@ from attrs import field, frozen
 
 import core
 
-# torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
+# These log torchelastic's own account of a failure. The launcher gives a shorter one, with the first cause.
 LOGGERS = ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api", "torch.multiprocessing.spawn")
 # Makes a rank write its stack, whatever it is doing. Unhandled, this signal does nothing.
 STACK_SIGNAL = signal.SIGURG
@@ -64,7 +64,7 @@ class RankMain:
 
 
 def _end(code: int) -> None:
-    """What Python does at exit and multiprocessing leaves out, so that the script's logs and files are whole."""
+    """Exit as Python does. multiprocessing leaves these steps out, and the script's logs and files would be cut."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr, *gc.get_objects()):

@@ -1,4 +1,4 @@
-"""Where launchers meet, and with them their ranks."""
+"""The rendezvous of the launchers, whose store their ranks use too."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from builtin_plugins.distributed.network import (
     serve_store,
     shown,
 )
-from builtin_plugins.distributed.rendezvous import ROUND, listens, ports_of
+from builtin_plugins.distributed.rendezvous import ROUND, ports_of, serves_store
 
 _NO_SECOND_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 # With MIN:MAX nodes, how long the least number waits for more. A machine that is silent for as long counts as lost.
@@ -38,16 +38,16 @@ _LAST_CALL_SECONDS = 10
 
 
 class OneMachine(RendezvousHandler):
-    """A free port on loopback. torch's own handlers listen on every interface.
+    """Meets on a free port on loopback. torch's own handlers listen on every interface.
 
     Attributes:
-        board: The store that the launchers and the ranks of the current round share.
+        round_store: The store that the launchers and the ranks of the current round share.
         nodes: How many launchers that round has.
     """
 
-    board: dist.Store
+    round_store: dist.Store
     nodes = 1
-    most_nodes = 1
+    max_nodes = 1
     serves = True
 
     def __init__(self, timeout: float) -> None:
@@ -60,10 +60,10 @@ class OneMachine(RendezvousHandler):
 
     def _begin_round(self, store: dist.Store, name: str) -> None:
         os.environ[ROUND] = name
-        self.board = dist.PrefixStore(f"core/{name}", store)
+        self.round_store = dist.PrefixStore(f"core/{name}", store)
 
-    def loss(self) -> str | None:
-        """What to say if the store has gone."""
+    def loss_message(self) -> str | None:
+        """Return the message for the user if the store has gone."""
         return None
 
     @property
@@ -80,7 +80,7 @@ class OneMachine(RendezvousHandler):
         return False
 
     def set_closed(self) -> None:
-        """The store goes with the job, so there is nobody to turn away."""
+        """Do nothing: the store ends with the job, so no machine can come late."""
 
     def num_nodes_waiting(self) -> int:
         return 0
@@ -101,7 +101,7 @@ class SeveralMachines(OneMachine):
         outer: core.Environment | None,
     ) -> None:
         super().__init__(timeout)
-        (self._least, self.most_nodes), (self._host, self._port) = nodes, place
+        (self._min_nodes, self.max_nodes), (self._host, self._port) = nodes, place
         self._run, self._store = (
             (outer.job_id if outer else os.environ.get("PET_RDZV_ID")) or "core",
             self._connect(outer),
@@ -114,7 +114,7 @@ class SeveralMachines(OneMachine):
             self._store,
             C10dRendezvousBackend(self._store, self._run),
             *nodes,
-            # It only sorts by this. The machine that the others depend on anyway gets rank 0.
+            # torchelastic only sorts the machines by this. The one that holds the store gets rank 0.
             local_addr=f"{outer.global_rank if outer else int(not self.serves):09}-{socket.gethostname()}",
             timeout=RendezvousTimeout(timedelta(seconds=timeout), timedelta(seconds=_LAST_CALL_SECONDS)),
             keep_alive_interval=2,
@@ -124,7 +124,7 @@ class SeveralMachines(OneMachine):
     def _connect(self, outer: core.Environment | None) -> dist.Store:
         host, port, store = self._host, self._port, None
         ports, job = (ports_of(outer), outer.job_id) if outer else ([port], "")
-        if listens(outer) if outer else is_this_machine(host):
+        if serves_store(outer) if outer else is_this_machine(host):
             try:
                 store = serve_job(host, ports, job, self._timeout)
                 ports = [store.port]
@@ -139,7 +139,7 @@ class SeveralMachines(OneMachine):
             "Check that core run has started there. That machine has to know the name as its own; else give it 0.0.0.0."
         )
         deadline = time.monotonic() + self._timeout
-        joined, self._line = reach_job(self._host, ports, job, self._timeout, deadline, "The launcher", cure)
+        joined, self._connection = reach_job(self._host, ports, job, self._timeout, deadline, "The launcher", cure)
         self._port, self._place = joined.port, shown(host, joined.port)
         return store or joined
 
@@ -149,8 +149,8 @@ class SeveralMachines(OneMachine):
             info = self._inner.next_rendezvous()
         except RendezvousTimeoutError:
             raise core.CoreError(
-                f"After {self._timeout:g} s, fewer than {self._least} machines have come to {self._place}, or the job "
-                f"is full. Start core run on each, and check that the name leads all of them to one machine"
+                f"After {self._timeout:g} s, fewer than {self._min_nodes} machines have come to {self._place}, or the "
+                f"job is full. Start core run on each, and check that the name leads all of them to one machine"
                 f"{'; here it leads to this one' * self.serves}."
             ) from None
         finally:
@@ -159,12 +159,12 @@ class SeveralMachines(OneMachine):
         self._begin_round(self._store, info.store.compare_set("round", "", uuid.uuid4().hex).decode())
         return RendezvousInfo(info.store, info.rank, info.world_size, RendezvousStoreInfo(self._host, self._port))
 
-    def loss(self) -> str | None:
+    def loss_message(self) -> str | None:
         gone = f"Lost the launcher at {self._place}, where the job meets: it was killed, or its machine is gone."
-        return gone if is_closed(self._line) else None
+        return gone if is_closed(self._connection) else None
 
     def num_nodes_waiting(self) -> int:
-        return 0 if self.loss() else self._inner.num_nodes_waiting()
+        return 0 if self.loss_message() else self._inner.num_nodes_waiting()
 
     def shutdown(self) -> bool:
         compat.stop_heartbeats(self._inner)  # its own shutdown would close the job for the other machines too
@@ -172,7 +172,7 @@ class SeveralMachines(OneMachine):
 
 
 def choose_rendezvous(job: core.Job, strategy: core.Strategy) -> OneMachine:
-    """From the flags, or else from whatever has started one launcher on each machine."""
+    """Choose where to meet from the flags, or else from the scheduler that has started a launcher on each machine."""
     outer, timeout = strategy.environment, strategy.config.timeout
     launchers = outer.world_size if outer.creates_processes_externally else 1
     nodes = job.nodes or (launchers, launchers)

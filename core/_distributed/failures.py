@@ -18,15 +18,25 @@ from attrs import frozen
 from core._contracts.errors import PACKAGE_FOLDER, CoreError, RankError, UsageError
 from core._contracts.strategy import Strategy
 
-# What a rank says when another rank has gone.
+# What a back end says when another rank has gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|remote process exited|ncclRemoteError"
     r"|Timed out waiting \d+ms"
 )
+# gloo raises a plain RuntimeError, which begins with the place in gloo's own source.
+_GLOO_SOURCE = re.compile(r"gloo[/\\]\S+:\d+\]")
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    """Return whether a back end has raised this because another rank has gone. A script may use the same words."""
+    is_back_ends = type(error).__module__.startswith("torch.distributed") or _GLOO_SOURCE.search(str(error))
+    return isinstance(error, RuntimeError) and bool(is_back_ends and _LOST_PEER.search(str(error)))
 
 
 @frozen
 class Report:
+    """How a rank has failed, in a form that the launcher and the other ranks can read."""
+
     rank: int
     host: str  # empty if the text says who has failed
     exit_code: int
@@ -46,7 +56,6 @@ class Report:
             text = str(error) + "".join(f"\n  at {frame.filename}:{frame.lineno}" for frame in theirs[:1])
         else:
             text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        lost = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
         if isinstance(error, RankError) and error.rank != rank:  # the runtime has found the cause
             return cls(error.rank, "", error.exit_code % 256 or 1, str(error), time.time(), True)
         return cls(
@@ -55,7 +64,7 @@ class Report:
             2 if plain and isinstance(error, UsageError) else 1,
             text,
             time.time(),
-            lost,
+            _is_lost_peer(error),
             plain,
         )
 
@@ -75,7 +84,7 @@ def _is_ours(filename: str) -> bool:
     return filename.startswith((PACKAGE_FOLDER, "<frozen runpy>")) or filename.endswith("runpy.py")
 
 
-def ending(rank: int, exit_code: int) -> str:
+def describe_exit(rank: int, exit_code: int) -> str:
     who = f"Rank {rank} on {socket.gethostname()}"
     if exit_code >= 0:
         return f"{who} exited with code {exit_code}."
@@ -88,18 +97,18 @@ def ending(rank: int, exit_code: int) -> str:
 
 
 def uncaught_error() -> BaseException | None:
-    """At exit, the exception that has ended the script. An embedded console leaves those there that it has handled."""
+    """Return the exception that has ended the script, at exit. One that an embedded console handled does not count."""
     error: BaseException | None = getattr(sys, "last_value", None)
     outermost = error.__traceback__.tb_frame if error and error.__traceback__ else None
     return error if outermost and (not outermost.f_back or _is_ours(outermost.f_code.co_filename)) else None
 
 
 def trace_failure(strategy: Strategy, error: BaseException | None) -> RankError | None:
-    """The first cause, if `error` is only a lost connection."""
+    """Tell the other ranks of `error`. Returns the first cause if `error` is only a lost connection."""
     rank = strategy.environment.global_rank
     if isinstance(error, SystemExit) and error.code:
         code = error.code if isinstance(error.code, int) else 1
-        strategy.share_failure(RankError(ending(rank, code), rank, code), is_effect=False)
+        strategy.share_failure(RankError(describe_exit(rank, code), rank, code), is_effect=False)
     elif isinstance(error, KeyboardInterrupt):
         strategy.share_failure(RankError(f"Rank {rank} on {socket.gethostname()} was interrupted.", rank, 130), False)
     elif isinstance(error, Exception):

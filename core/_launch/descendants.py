@@ -1,4 +1,4 @@
-"""The processes that ranks have started and left behind. They end with the job, unless they have left its session."""
+"""End the processes that ranks have started and left behind, unless they have left the job's session."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def ranks_of_launcher() -> list[Any]:
 
 @contextlib.contextmanager
 def adopting() -> Iterator[None]:
-    """Become the parent of whatever outlives its own, and take note of their ends, as init would."""
+    """Become the parent of each orphaned descendant, and reap those that have ended, as init would."""
     done = threading.Event()
 
     def reap() -> None:
@@ -44,7 +44,10 @@ def adopting() -> Iterator[None]:
 
 
 def end_orphans(patient: bool) -> None:
-    """Ranks that still run are spared, with all that they have started."""
+    """Terminate the orphans, then kill them. With `patient`, first give them time to end by themselves.
+
+    Ranks that still run are spared, with all that they have started.
+    """
     import psutil
 
     for end, seconds in (
@@ -52,12 +55,12 @@ def end_orphans(patient: bool) -> None:
         (psutil.Process.terminate, _PATIENCE),
         (psutil.Process.kill, _PATIENCE),
     ):
-        deadline, told = time.monotonic() + seconds, set[Any]()
+        deadline, signalled = time.monotonic() + seconds, set[Any]()
         while (left := _orphans()) and time.monotonic() < deadline:
-            for process in left - told if end else ():
+            for process in left - signalled if end else ():
                 with contextlib.suppress(psutil.Error):
                     end(process)  # type: ignore[misc]
-            told |= left
+            signalled |= left
             time.sleep(0.02)
         if not left:
             return

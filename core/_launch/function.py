@@ -19,6 +19,7 @@ from attrs import frozen
 
 from core._contracts.config import FLAG_SETTINGS, Launch, parse_settings, resolve
 from core._contracts.errors import CoreError, RankError, UsageError, describe, warn
+from core._contracts.strategy import Strategy
 from core._launch import signals
 from core._launch.jobs import job_folder, launched_rank, run_job
 from core._plugins.selection import Selection
@@ -46,7 +47,8 @@ def launch(fn: Callable[..., T], /, *args: Any, **settings: Any) -> list[T]:
         The results in rank order, with their tensors on the CPU.
 
     Raises:
-        RankError: A rank failed. It has `.rank`, the exception as `.error`, and its traceback in the message.
+        RankError: A rank failed, or returned something sharded. It has `.rank`, the exception as `.error`, and its
+            traceback in the message.
         CoreError: A setting is not valid, or something cannot be pickled.
     """
     if not callable(fn):
@@ -67,7 +69,7 @@ def plan(settings: Mapping[str, Any]) -> Selection:
 
 
 def has_ranks(selection: Selection) -> bool:
-    """This process is one of several that something else has started."""
+    """Return whether this process is one of several ranks that something else has started."""
     return selection.environment.creates_processes_externally and selection.environment.world_size > 1
 
 
@@ -78,11 +80,11 @@ def start_ranks(
     for notice in selection.warnings():
         warn(notice)
     with job_folder() as folder:
-        Path(folder, "settings").write_bytes(_by_value(settings, "A setting", settings.get("plugins") or ()))
-        Path(folder, "call").write_bytes(_by_value((main, args), "The function or an argument", args[:1]))
+        Path(folder, "settings").write_bytes(_pickle(settings, "A setting", settings.get("plugins") or ()))
+        Path(folder, "call").write_bytes(_pickle((main, args), "The function or an argument", args[:1]))
         command, received = [sys.executable, "-c", _BOOTSTRAP, folder, *map(str, sys.path)], list[int]()
         code = _wait(subprocess.Popen(command, env=_environ()), received)
-        if received and (code or Path(folder, "error").exists()):  # the ranks did not stop in order, so it is ours
+        if received and (code or Path(folder, "error").exists()):  # no orderly stop, so the signal ends the caller too
             signal.raise_signal(received[0])
         if Path(folder, "error").exists():
             error = pickle.loads(Path(folder, "error").read_bytes())
@@ -121,7 +123,7 @@ def _wait(launcher: subprocess.Popen[bytes], received: list[int]) -> int:
 
 
 def serve(folder: str) -> None:
-    """The clean process. It leaves the call packed, because unpacking may start threads or a device."""
+    """Launch the ranks from this clean process. Only they unpickle the call, which may start threads or a device."""
     die_with_parent()
     try:
         settings = pickle.loads(Path(folder, "settings").read_bytes())
@@ -145,7 +147,7 @@ class _Task:
             rank, result = main(settings, *args)
         except Exception as error:
             with contextlib.suppress(CoreError):
-                Path(self.folder, f"raised-{launched_rank.get()}").write_bytes(_by_value(error, "The exception"))
+                Path(self.folder, f"raised-{launched_rank.get()}").write_bytes(_pickle(error, "The exception"))
             raise
         Path(self.folder, f"result-{rank}").write_bytes(result)
 
@@ -154,12 +156,26 @@ def _call(settings: Mapping[str, Any], fn: Callable[..., Any], args: tuple[Any, 
     from core._runtime import Runtime
 
     with Runtime(**settings) as runtime:
-        return runtime.global_rank, _by_value(fn(runtime, *args), "The function's result")
+        return runtime.global_rank, _pickle(fn(runtime, *args), "The function's result", strategy=runtime.strategy)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Moves tensors to the CPU, and refuses those of which `strategy` gives this rank only a part."""
+
+    def __init__(self, file: io.BytesIO, strategy: Strategy | None) -> None:
+        super().__init__(file)
+        self._strategy = strategy
+
     def reducer_override(self, item: Any) -> Any:
         torch = sys.modules.get("torch")
+        if torch and self._strategy and isinstance(item, torch.nn.Module | torch.Tensor):
+            tensors = item.parameters() if isinstance(item, torch.nn.Module) else [item]
+            if any(self._strategy.local_shard(tensor) is not None for tensor in tensors):
+                raise CoreError(
+                    f"The function's result holds a {type(item).__name__} that is sharded over the ranks, so this rank "
+                    "has only a part of it. Return whole weights instead, on every rank: "
+                    "`with rt.unsharded(model): return model.state_dict()`. Or write them with rt.save."
+                )
         if torch and isinstance(item, torch.Tensor) and not item.is_meta and (not item.is_cpu or item.grad_fn):
             plain = item.detach().cpu()
             if isinstance(item, torch.nn.Parameter):
@@ -168,7 +184,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(item)
 
 
-def _by_value(value: Any, what: str, code: Any = ()) -> bytes:
+def _pickle(value: Any, what: str, code: Any = (), strategy: Strategy | None = None) -> bytes:
     """Pickle with tensors on the CPU. Modules of `code` that a new process could not import go along too."""
     names = {item.__name__ if isinstance(item, type(sys)) else getattr(item, "__module__", None) for item in code}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -176,7 +192,9 @@ def _by_value(value: Any, what: str, code: Any = ()) -> bytes:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        _Pickler(file := io.BytesIO()).dump(value)
+        _Pickler(file := io.BytesIO(), strategy).dump(value)
+    except CoreError:
+        raise
     except Exception as error:
         raise CoreError(
             f"{what} cannot be sent between processes ({describe(error)}). "

@@ -33,11 +33,11 @@ from core._utils.processes import die_with_parent, handling, has_lost_reader, ti
 _YIELD_SECONDS = 3.0
 # The rank of this process or thread, for what runs before there is a Runtime.
 launched_rank: ContextVar[int] = ContextVar("launched_rank")
-_ran_here = threading.Event()  # the launcher's process is the only rank
+_launcher_is_rank = threading.Event()  # set if the launcher's own process is the only rank
 
 
 @frozen
-class _Guarded:
+class _RankEntry:
     """Runs the task in a rank, and turns its ending into a report and an exit code."""
 
     task: Callable[[], None]
@@ -50,7 +50,7 @@ class _Guarded:
         if is_child := os.getpid() != self.launcher:
             die_with_parent()
         else:  # the script's own exit handlers come first, and may end its processes in order
-            _ran_here.set()
+            _launcher_is_rank.set()
             atexit.register(_end_orphans_of, self.launcher)
         signals.begin_rank(self.folder if is_child else None, self.signs)
         tie_forked_workers()
@@ -86,8 +86,8 @@ def _end_orphans_of(launcher: int) -> None:
 
 
 def _explain(folder: str, alone: bool, rank: int, exit_code: int) -> RankError:
-    """What the failed ranks have started must not hold a device when they start again."""
-    if not _ran_here.is_set():
+    """Return the first cause of a failure. End the orphans first, which must not hold a device at a restart."""
+    if not _launcher_is_rank.is_set():
         end_orphans(patient=False)
     return first_cause(folder, alone, rank, exit_code)
 
@@ -125,7 +125,7 @@ def run_job(
     stop = Path(folder, STOP_NOTE)
     alone = launch.device_count == 1 and "nodes" not in options and selection.environment.world_size == 1
     job = Job(
-        run=_Guarded(task, folder, tracebacks),
+        run=_RankEntry(task, folder, tracebacks),
         explain=partial(_explain, folder, alone),
         is_stopping=stop.exists,
         **options,
@@ -134,5 +134,5 @@ def run_job(
         try:
             strategy.launch(job)
         finally:
-            if not _ran_here.is_set():
+            if not _launcher_is_rank.is_set():
                 end_orphans(patient=sys.exc_info()[0] is None)

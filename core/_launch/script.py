@@ -16,7 +16,7 @@ from core._contracts.errors import UsageError, nearest
 
 
 def shadow_in(folder: str) -> str | None:
-    """A message, if the user has a `core` of their own in `folder`."""
+    """Return a message if the user has a module named `core` in `folder`, which hides this library."""
     spec = PathFinder.find_spec("core", [folder])
     if (
         spec is None

@@ -20,9 +20,10 @@ from core._utils.processes import STOP_SIGNALS
 
 GRACE = 120.0
 _ENDING = (signal.SIGHUP, signal.SIGQUIT)
-# A terminal or a scheduler signals every process. These are the seconds that it may take from one to the next, and
-# those within which the same signal again is a copy, as when the caller of `core.launch` passes its own on.
-_SPREAD, _COPY = 0.1, 1.0
+# A terminal or a scheduler signals every process, and may take this long to get from one to the next.
+_SPREAD_SECONDS = 0.1
+# Within this time the same signal again is a copy, as when the caller of `core.launch` passes its own on.
+_COPY_SECONDS = 1.0
 
 
 def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
@@ -38,7 +39,7 @@ def parse_grace(flag: str | None, environ: Mapping[str, str]) -> float:
 
 
 def relayed() -> list[signal.Signals]:
-    """Not those that `nohup` has told us to ignore."""
+    """Return the signals to pass on to the ranks. Those that are ignored, as under `nohup`, are left out."""
     heeded = [sign for sign in (*_ENDING, signal.SIGUSR2) if signal.getsignal(sign) != signal.SIG_IGN]
     return [*STOP_SIGNALS, signal.SIGINT, *heeded]
 
@@ -55,39 +56,43 @@ def begin_rank(folder: str | None, signs: list[signal.Signals]) -> None:
 
 
 class Relay:
-    """The launcher's handler. A stop signal leaves a note in the folder, which gets a cause when the time is up."""
+    """The launcher's signal handler, which passes a signal on to the ranks that have not had it.
+
+    A stop signal leaves a note in the job's folder. When the grace time is up, the ranks are killed, and the note
+    gets that cause.
+    """
 
     def __init__(self, grace: float, folder: str) -> None:
         self._grace, self._folder, self._note = grace, folder, Path(folder, STOP_NOTE)
         self._latest: dict[int, float] = {}
 
     def __call__(self, sign: int, frame: Any) -> None:
-        if time.monotonic() - self._latest.get(sign, -math.inf) < _COPY:
+        if time.monotonic() - self._latest.get(sign, -math.inf) < _COPY_SECONDS:
             return
         self._latest[sign], ranks = time.monotonic(), ranks_of_launcher()
         is_first_stop = sign in STOP_SIGNALS and not self._note.exists()
         if is_first_stop:
             self._note.write_text(f"{sign} ")
-        time.sleep(_SPREAD)
-        _send(sign, [rank for rank in ranks if not self._has_had(rank, sign)])
+        time.sleep(_SPREAD_SECONDS)
+        _send(sign, [rank for rank in ranks if not self._has_received(rank, sign)])
         if sign == signal.SIGINT:
             raise KeyboardInterrupt
         if sign in _ENDING or (is_first_stop and not ranks):
             raise SystemExit(128 + sign)
         if is_first_stop:
-            timer = threading.Timer(self._grace, self._expire, [sign])
+            timer = threading.Timer(self._grace, self._kill_after_grace, [sign])
             timer.daemon = True
             timer.start()
 
-    def _has_had(self, rank: Any, sign: int) -> bool:
+    def _has_received(self, rank: Any, sign: int) -> bool:
         path = Path(self._folder, f"signals-{rank.pid}")
         if not path.exists():
             return False
-        had = sign in path.read_bytes() and time.time() - path.stat().st_mtime < _COPY
+        had = sign in path.read_bytes() and time.time() - path.stat().st_mtime < _COPY_SECONDS
         os.truncate(path, 0)
         return had
 
-    def _expire(self, sign: int) -> None:
+    def _kill_after_grace(self, sign: int) -> None:
         text = (
             f"The ranks on {socket.gethostname()} were still running {self._grace:g} s after "
             f"{signal.Signals(sign).name}, and were killed. Call rt.should_stop() more often, or raise --grace."

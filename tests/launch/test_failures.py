@@ -34,17 +34,17 @@ HANGS = {
 @pytest.mark.parametrize("case", HANGS)
 def test_a_hang_names_who_waits_and_where_the_missing_rank_is(tmp_path, case):
     call, settings = HANGS[case]
-    path = script(tmp_path, SKIPS.format(call=call) + "    time.sleep(99)", f"timeout=4, {settings}")
+    path = script(tmp_path, SKIPS.format(call=call) + "    time.sleep(99)", f"timeout=2, {settings}")
     error = run("core", "run", "--devices", "3", path, code=1).stderr
     waiting = "rank 0" if case == "a group" else "ranks 0, 2"
-    assert error.startswith("core: The job hangs: a collective has not finished in 4 s.\n"), error
+    assert error.startswith("core: The job hangs: a collective has not finished in 2 s.\n"), error
     assert re.search(rf"Waiting: {waiting} on \S+\n  File .*train.py\", line 8", error), error
     assert re.search(r"Missing: rank 1 on \S+\n  File .*train.py\", line 7.*\n +time.sleep", error), error
     assert error.count("Missing") == 1
 
 
 def test_without_a_launcher_a_hang_is_reported_once_and_ends_every_rank(tmp_path):
-    results = by_hand(script(tmp_path, "rt.barrier() if rt.global_rank else time.sleep(99)", "timeout=8"), {}, {}, {})
+    results = by_hand(script(tmp_path, "rt.barrier() if rt.global_rank else time.sleep(99)", "timeout=2"), {}, {}, {})
     assert [each.returncode for each in results] == [1, 1, 1]
     report, *others = sorted((each.stderr for each in results), key=len, reverse=True)
     assert others == ["", ""]
@@ -60,12 +60,12 @@ def test_ranks_that_are_all_busy_for_longer_than_the_timeout_do_not_hang(tmp_pat
 def test_exchanges_in_a_process_group_of_the_users_are_no_hang(tmp_path):
     body = """
         group = torch.distributed.new_group([0, 1])
-        for _ in range(40):
+        for _ in range(20):
             time.sleep(0.2)
             torch.distributed.all_reduce(torch.ones(1), group=group)
         rt.print(rt.all_reduce(1))
     """
-    path = script(tmp_path, body, "timeout=3")
+    path = script(tmp_path, body, "timeout=2")
     assert run("core", "run", "--devices", "2", path).stdout == "[rank 0] 2\n"
 
 
@@ -74,7 +74,7 @@ def test_a_hang_in_a_process_group_of_the_users_is_reported(tmp_path):
         group = torch.distributed.new_group([0, 1])
         time.sleep(99) if rt.global_rank else torch.distributed.all_reduce(torch.ones(1), group=group)
     """
-    error = run("core", "run", "--devices", "2", script(tmp_path, body, "timeout=3"), code=1).stderr
+    error = run("core", "run", "--devices", "2", script(tmp_path, body, "timeout=2"), code=1).stderr
     assert re.search(r"The job hangs.*Waiting: rank 0.*Missing: rank 1", error, re.S), error
 
 
@@ -83,7 +83,7 @@ def test_a_hang_in_a_process_group_that_we_adopt_is_reported(tmp_path, method):
     source = f"""
         import os, time, torch.distributed as dist, core
         dist.init_process_group("gloo", "{method.format(folder=tmp_path)}", world_size=2, rank=int(os.environ["RANK"]))
-        with core.Runtime(timeout=4) as rt:
+        with core.Runtime(timeout=2) as rt:
             time.sleep(99) if rt.global_rank else rt.barrier()
     """
     results = by_hand(write(tmp_path / "train.py", source), *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2)
@@ -109,7 +109,7 @@ def test_a_rank_that_never_makes_its_runtime_is_shown_with_its_stack(tmp_path):
         (1, "raise ValueError('bad batch')", r"Rank 1 on \S+ failed:\nTraceback.*ValueError: bad batch"),
         (0, "raise ValueError('bad batch')", r"Rank 0 on \S+ failed:\nTraceback.*ValueError: bad batch"),
         (1, "os.kill(os.getpid(), 9)", r"Lost rank 1 on \S+ without a word: killed.*"),
-        (0, "os.kill(os.getpid(), 9)", r"Lost rank 0 on \S+: it has ended early, or was killed."),
+        (0, "os.kill(os.getpid(), 9)", r"Lost rank 0 on \S+ without a word: killed.*"),
         (1, "sys.exit()", r"The Runtime of rank 1 on \S+ has closed, and other ranks still make collective calls.*"),
     ],
 )
@@ -120,6 +120,20 @@ def test_without_a_launcher_every_rank_ends_with_the_first_cause(tmp_path, culpr
     for result in results[:culprit] + results[culprit + 1 :]:
         assert re.search(f"RankError: {last}\n$", result.stderr, re.DOTALL), result.stderr
         assert "by peer" not in result.stderr
+
+
+OWN_WORDS = "the data server says: Connection reset by peer"
+
+
+def test_a_scripts_own_lost_connection_is_not_taken_for_a_lost_rank(tmp_path):
+    path = script(tmp_path, f"if rt.global_rank == 1: raise RuntimeError({OWN_WORDS!r})\nrt.barrier()")
+    report = rf"Rank 1 on \S+ failed:\nTraceback.*train.py.*\nRuntimeError: {OWN_WORDS}\n"
+    error = run("core", "run", "--devices", "2", path, code=1).stderr
+    assert re.fullmatch(f"core: {report}", error, re.DOTALL), error
+    other, culprit = by_hand(path, {}, {})
+    assert re.search(f"RankError: {report}$", other.stderr, re.DOTALL), other.stderr
+    assert culprit.stderr.endswith(f"\nRuntimeError: {OWN_WORDS}\n")
+    assert "RankError" not in culprit.stderr
 
 
 ranks = Ranks(3, defaults={"debug": True})
@@ -160,7 +174,7 @@ def test_a_hang_on_a_mesh_names_the_missing_rank(tmp_path, mesh):
         rt.backward(split(torch.ones(2)).sum())
         time.sleep(99) if rt.global_rank == 1 else rt.backward(split(torch.ones(2)).sum())
     """
-    error = run("core", "run", "--mesh", mesh, script(tmp_path, body, "timeout=8"), code=1).stderr
+    error = run("core", "run", "--mesh", mesh, script(tmp_path, body, "timeout=4"), code=1).stderr
     assert re.search(
         r"The job hangs.*Waiting: ranks? 0.*Missing: rank 1 on [^\n]*\n[^\n]*train.py", error, re.DOTALL
     ), error
