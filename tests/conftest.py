@@ -20,6 +20,7 @@ def pytest_configure(config):
     """With more ranks than cores, gloo's threads spin less if they do not pre-empt the one that they wait for."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the other worker's core
     config.addinivalue_line("markers", "cold: its programs start as a user's do, and not from the fork server")
     if not config.getoption("--require-gpu") and not config.getoption("--cold"):
         forkserver.install()

@@ -1,8 +1,9 @@
 """Start Python programs by forking a process that has imported torch, which spares each start several CPU seconds.
 
-After `install()`, a `subprocess.Popen` of `core ...`, `python script.py` or `python -c ...` in this virtual environment
-is such a fork. It gets the caller's environment, working directory and streams, and becomes the caller's own child, so
-signals and exit codes need no relay. Other programs start as usual, and so do all in a test that is marked `cold`.
+After `install()`, a `subprocess.Popen` of `core ...`, `python script.py`, `python -c ...` or `python -m core ...` is
+such a fork, in this virtual environment and in those of `installs.Venv`. It gets the caller's environment, working
+directory and streams, and becomes the caller's own child, so signals and exit codes need no relay. Other programs start
+as usual, and so do all in a test that is marked `cold`.
 
 The server belongs to the process that has started it, and ends when that closes its socket. Run as a program, this file
 is the server.
@@ -15,13 +16,17 @@ import gc
 import importlib
 import inspect
 import io
+import multiprocessing.util
 import os
 import pickle
 import pkgutil
 import py_compile
+import runpy
+import site
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import types
@@ -45,7 +50,7 @@ _SET_SUBREAPER, _GET_SUBREAPER, _MESSAGE_BYTES = 36, 37, 2**20
 
 is_enabled = True
 _server = None
-_execute_child = subprocess.Popen._execute_child
+_execute_child, _spawn = subprocess.Popen._execute_child, multiprocessing.util.spawnv_passfds
 
 
 class Server:
@@ -81,10 +86,12 @@ class Server:
         names = {name for name in (*environ, *self.environ) if name.startswith(READ_AT_START)} - {"PYTHONPATH"}
         return os.getpid() == self.owner and all(environ.get(name) == self.environ.get(name) for name in names)
 
-    def fork(self, words, environ, cwd, descriptors, new_session=False):
+    def fork(self, words, environ, cwd, descriptors, new_session=False, preexec_fn=None):
         """Return the id of a new child of this process. `descriptors` maps its numbers to ours."""
-        request = types.SimpleNamespace(words=words, environ=dict(environ), cwd=os.path.abspath(cwd or "."))
-        request.numbers, request.new_session = list(descriptors), new_session
+        request = types.SimpleNamespace(
+            python=words[0], words=words[1:], environ=dict(environ), cwd=os.path.abspath(cwd or ".")
+        )
+        request.numbers, request.new_session, request.preexec_fn = list(descriptors), new_session, preexec_fn
         request.libraries = [name for name in list(sys.modules) if name.partition(".")[0] in LIBRARIES]
         ours, theirs = socket.socketpair()
         with ours, self.lock, _adopting_orphans():
@@ -109,12 +116,17 @@ def _adopting_orphans():
 
 
 def _python_words(words):
-    """Return what follows `python` on the command line, or None for a program that is not forked."""
+    """Return the command line as one of `python`, or None for a program that is not forked."""
     program, *rest = map(os.fsdecode, words)
-    if Path(program) == BIN / "core":
-        return [program, *rest]
-    is_python = Path(program).parent == BIN and Path(program).name.startswith("python")
-    return rest if is_python and rest and (rest[0] == "-c" or rest[0].endswith(".py")) else None
+    folder, name = Path(program).parent, Path(program).name
+    if folder != BIN and not any(folder.parent.glob("lib/*/site-packages/borrowed.pth")):
+        return None
+    if name == "core":
+        return [str(folder / "python"), program, *rest]
+    if not name.startswith("python") or not rest:
+        return None
+    is_module = rest[0] == "-m" and rest[1].partition(".")[0] in ("core", "pytest")
+    return [program, *rest] if is_module or rest[0] == "-c" or rest[0].endswith(".py") else None
 
 
 _starting = threading.Lock()
@@ -130,15 +142,22 @@ def _server_for(environ):
 def _fork_or_execute(*arguments):
     call = types.SimpleNamespace(**inspect.signature(_execute_child).bind(*arguments).arguments)
     environ = os.environ if call.env is None else call.env
-    is_plain = is_enabled and isinstance(call.args, list | tuple) and not (call.shell or call.preexec_fn)
+    is_plain = is_enabled and isinstance(call.args, list | tuple) and not call.shell
     if not (is_plain and (words := _python_words(call.args)) and (server := _server_for(environ))):
         return _execute_child(*arguments)
     streams = (call.p2cread, call.c2pwrite, call.errwrite)
     descriptors = {number: number if given == -1 else given for number, given in enumerate(streams)}
     descriptors |= {number: number for number in call.pass_fds}
-    call.self.pid = server.fork(words, environ, call.cwd, descriptors, call.start_new_session)
+    call.self.pid = server.fork(words, environ, call.cwd, descriptors, call.start_new_session, call.preexec_fn)
     call.self._child_created = True
     call.self._close_pipe_fds(call.p2cread, call.p2cwrite, call.c2pread, call.c2pwrite, call.errread, call.errwrite)
+
+
+def _fork_or_spawn(path, words, descriptors):
+    """Stand in for multiprocessing's start of a process by the method `spawn`."""
+    if "--multiprocessing-fork" in words and (ours := _python_words(words)) and (server := _server_for(os.environ)):
+        return server.fork(ours, os.environ, None, {number: number for number in (0, 1, 2, *descriptors)})
+    return _spawn(path, words, descriptors)
 
 
 def install():
@@ -199,6 +218,8 @@ def _take_over(request):
     os.chdir(request.cwd)
     os.environ.clear()
     os.environ.update(request.environ)
+    if request.preexec_fn:
+        request.preexec_fn()
 
 
 def _start_afresh():
@@ -217,12 +238,18 @@ def _start_afresh():
 
 
 def _fork_own_server(environ):
-    """Keep a clean copy of this process, from which its own calls of `core.launch` fork. Returns there too."""
+    """Keep a clean copy of this process, from which its own programs fork. In those, returns their request."""
     global _server
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if pid := os.fork():
         theirs.close()
         _server = Server(ours, pid, environ)
+        install()
+        multiprocessing.util.spawnv_passfds = _fork_or_spawn
+        # A launcher must not take the copy for a process that a rank has left behind.
+        descendants = sys.modules["core._launch.descendants"]
+        children = descendants._children
+        descendants._children = lambda: [child for child in children() if child.pid != pid]
         return None
     ours.close()
     for number in (0, 1, 2):
@@ -232,30 +259,49 @@ def _fork_own_server(environ):
 
 
 def _may_launch(words):
-    if words[0] == str(BIN / "core"):
-        return words[1:2] in (["check"], ["verify"])
+    """Return whether the program is likely to start others. torch_xla spawns its replicas."""
+    if "PJRT_DEVICE" in os.environ:
+        return "--multiprocessing-fork" not in words
+    if Path(words[0]).name in ("core", "-m"):
+        return bool({"check", "verify", "pytest"} & set(words[1:3]))
     with contextlib.suppress(OSError):
         source = words[1] if words[0] == "-c" else Path(words[0]).read_text()
         return "launch(" in source or "assert_conforms(" in source
     return False
 
 
-def _load(words):
-    """Set up `sys` as `python` does for this command line. Returns the program's code and its globals."""
+def _enter_environment(python):
+    """Switch to a virtual environment that has this one's third-party packages, and a `core` of its own."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+        del sys.modules[name]
+    del sys.path[sys.path.index(sysconfig.get_path("purelib")) :]
+    sys.executable = python
+    sys.prefix = sys.exec_prefix = str(Path(python).parent.parent)
+    site.addsitedir(sysconfig.get_path("purelib", vars={"base": sys.prefix}))
+    sys.modules["torch"]._import_device_backends()
+
+
+def _run(words):
+    """Run the program as `python` does for this command line."""
     main = types.ModuleType("__main__")
     extra = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     sys.path[:0] = extra
     if any(Path(path, "sitecustomize.py").exists() for path in extra):
         sys.modules.pop("sitecustomize", None)
         importlib.import_module("sitecustomize")
+    sys.modules["forkserver"], sys.modules["__main__"] = sys.modules["__main__"], main
+    if words[0] == "-m":
+        sys.argv = ["-m", *words[2:]]
+        sys.path.insert(0, os.getcwd())
+        sys.modules.pop(f"{words[1]}.__main__", None)
+        return runpy._run_module_as_main(words[1])
     if words[0] == "-c":
         source, name, folder, sys.argv = words[1], "<string>", "", ["-c", *words[2:]]
     else:
         main.__file__ = name = os.path.abspath(words[0])
         source, folder, sys.argv = Path(name).read_bytes(), os.path.dirname(os.path.realpath(name)), words
     sys.path.insert(0, folder)
-    sys.modules["forkserver"], sys.modules["__main__"] = sys.modules["__main__"], main
-    return compile(source, name, "exec", dont_inherit=True), vars(main)
+    return exec(compile(source, name, "exec", dont_inherit=True), vars(main))
 
 
 def _main():
@@ -263,6 +309,8 @@ def _main():
     environ, connection = dict(os.environ), socket.socket(fileno=int(sys.argv[1]))
     gc.disable()
     _preload()
+    # Python ends in order. The destructors of torch's libraries, which take longer than most programs, are left out.
+    (libc := ctypes.CDLL(None)).on_exit(libc._exit, None)
     connection.send(b"!")
     request = _serve(connection)
     while True:
@@ -270,12 +318,12 @@ def _main():
         if not _may_launch(request.words) or not (inner := _fork_own_server(environ)):
             break
         request = inner
-    if _server:
-        install()
     gc.enable()
     _start_afresh()
-    return _load(request.words)
+    if Path(request.python).parent != BIN:
+        _enter_environment(request.python)
+    _run(request.words)
 
 
 if __name__ == "__main__":
-    exec(*_main())
+    _main()

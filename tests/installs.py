@@ -6,6 +6,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from hatchling.builders.wheel import WheelBuilder
 from support import run, write
 
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
@@ -16,7 +17,7 @@ def build(source, wheels):
 
 
 def project(folder, name, source, points=None, requires=()):
-    """A distribution with one module, and by default one entry point that leads to it."""
+    """Build the wheel of a distribution with one module, and by default one entry point that leads to it."""
     module = name.replace("-", "_")
     entries = "\n".join(f'{key} = "{value}"' for key, value in (points or {name: module}).items())
     write(folder / name / f"{module}.py", source)
@@ -26,7 +27,7 @@ def project(folder, name, source, points=None, requires=()):
         f'[project.entry-points."core.plugins"]\n{entries}\n'
         f'[tool.hatch.build.targets.wheel]\ninclude = ["{module}.py"]\n'
     )
-    return folder / name
+    return Path(next(WheelBuilder(str(folder / name)).build(directory=str(folder), versions=["standard"])))
 
 
 class Venv:
@@ -46,7 +47,7 @@ class Venv:
         return run(self.bin / program, *words, **{"cwd": self.folder, **keywords})
 
     def install(self, *words):
-        self.run("python", *PIP[1:], "install", "--no-index", "--no-build-isolation", *words)
+        self.run("python", *PIP[1:], "install", "--no-index", "--no-build-isolation", "--no-warn-conflicts", *words)
 
     def uninstall(self, *names):
         self.run("python", *PIP[1:], "uninstall", "--yes", *names)

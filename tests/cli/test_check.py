@@ -116,7 +116,7 @@ def test_a_wrong_plugin_fails_the_check_that_is_about_it(fault):
 
 def test_a_hang_is_a_failure_with_its_line():
     with pytest.raises(AssertionError, match=r"(?s)optimizer_step .* failed.*Rank 1: .* hangs \(in hang, .*test_check"):
-        core.testing.assert_conforms(plugins=[Faulty(optimizer_step=hang)], timeout=10)
+        core.testing.assert_conforms(plugins=[Faulty(optimizer_step=hang)], timeout=4)
 
 
 @pytest.mark.parametrize("settings", [{"devices": 1}, {"devices": 3}])

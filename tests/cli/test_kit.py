@@ -127,7 +127,7 @@ BROKEN = {
 
 def test_installed_plugins_that_are_broken_harm_nothing(installed, tmp_path):
     points = {"missing": {"missing": "nowhere"}, "noisy": {"twin": "bad_noisy"}}
-    folders = [
+    wheels = [
         project(
             tmp_path / "sources",
             f"bad-{name}",
@@ -137,7 +137,7 @@ def test_installed_plugins_that_are_broken_harm_nothing(installed, tmp_path):
         )
         for name, (source, _) in BROKEN.items()
     ]
-    installed.install("--no-deps", *folders)
+    installed.install("--no-deps", *wheels)
     found = {plugin["distribution"]: plugin for plugin in listing(installed)["plugins"]}
     for name, (_, error) in BROKEN.items():
         assert found[f"bad-{name}"]["status"] == ("broken" if error else "loaded")

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 import torch
-from support import DIGITS, alive, by_hand, finish, run, start, wait_until, write
+from support import DIGITS, alive, assert_same, by_hand, finish, mlp, run, start, wait_until, write
 
 import core
 
@@ -57,7 +57,7 @@ OWN_WORLD = """
 """
 
 
-@pytest.mark.parametrize("target", [["job/train.py"], ["-m", "job.train"]])
+@pytest.mark.parametrize("target", [pytest.param(["job/train.py"], marks=pytest.mark.cold), ["-m", "job.train"]])
 def test_a_script_runs_as_under_python(tmp_path, target):
     write(tmp_path / "job/train.py", OWN_WORLD)
     write(tmp_path / ("neighbour.py" if "-m" in target else "job/neighbour.py"), "")
@@ -139,6 +139,7 @@ def test_a_job_listens_on_loopback_and_leaves_no_process(tmp_path, victim, sign)
     assert listening == {"127.0.0.1"}
 
 
+@pytest.mark.cold
 def test_plain_rank_variables_and_a_runtime_made_again(tmp_path):
     source = """
         import time, core
@@ -158,6 +159,7 @@ def test_ranks_that_chose_differently_stop_at_the_start(tmp_path):
         assert "rank 0 has precision='32', and rank 1 has precision='64'" in result.stderr
 
 
+@pytest.mark.cold
 def test_launch_returns_values_after_the_caller_has_used_torch():
     weight = torch.ones(512, 512, requires_grad=True)
     (weight @ weight).sum().backward()
@@ -181,6 +183,22 @@ def test_a_ranks_exception_reaches_the_caller():
     with pytest.raises(core.RankError, match=r"(?s)in work\n.*KeyError: 'no such layer'") as caught:
         core.launch(work, devices=2)
     assert caught.value.rank == 1
+
+
+@pytest.mark.parametrize("pick", [lambda model: model, lambda model: {"weights": list(model.parameters())}])
+def test_a_sharded_result_is_refused_with_its_cure(pick):
+    with pytest.raises(core.RankError, match=r"is sharded over the ranks.*with rt.unsharded\(model\)"):
+        core.launch(lambda rt: pick(rt.prepare(mlp())), devices=2, strategy="fsdp")
+
+
+@pytest.mark.parametrize("mesh", ["shard=2", "tensor=2"])
+def test_whole_weights_come_back_from_inside_unsharded(mesh):
+    def work(rt):
+        model = rt.prepare(mlp(), plan={"0": "column", "2": "row"})
+        with rt.unsharded(model):
+            return model.state_dict()
+
+    assert_same(core.launch(work, mesh=mesh, precision="64"), [mlp().state_dict()] * 2, atol=0)
 
 
 def test_launch_refuses_bad_input_before_it_starts_anything():

@@ -60,15 +60,17 @@ def test_without_a_launcher_every_rank_ends_with_the_cause(tmp_path, fault, culp
 def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
     source = """
         import time, core
+        from builtin_plugins.distributed import departures
+        departures._DOUBT_SECONDS = 3
         try:
             with core.Runtime() as rt:
                 rt.barrier()
-                time.sleep(3 * rt.global_rank)
+                time.sleep(1.5 * rt.global_rank)
                 raise ValueError
         except ValueError:
             with core.Runtime() as rt:
                 print(rt.all_reduce(1))
-                time.sleep(12 * rt.global_rank)
+                time.sleep(5 * rt.global_rank)
     """
     results = by_hand(write(tmp_path / "train.py", source), LIKE_NCCL, LIKE_NCCL)
     assert [(each.returncode, each.stdout, each.stderr) for each in results] == [(0, "2\n", "")] * 2
@@ -78,8 +80,10 @@ def test_ranks_may_end_at_different_times_and_all_may_catch_one_error(tmp_path):
 def test_a_handled_error_or_a_hasty_exit_does_not_end_a_rank_that_works_on(tmp_path):
     source = """
         import code, os, time, core
+        from builtin_plugins.distributed import departures
+        departures._DOUBT_SECONDS = 1
         (rt := core.Runtime()).barrier()
-        [lambda: time.sleep(12) or print("saved"), lambda: code.InteractiveInterpreter().runsource("1/0"),
+        [lambda: time.sleep(4) or print("saved"), lambda: code.InteractiveInterpreter().runsource("1/0"),
          lambda: time.sleep(1) or os._exit(0)][rt.global_rank]()
     """
     assert "saved" in run("core", "run", "--devices", 3, write(tmp_path / "train.py", source), env=LIKE_NCCL).stdout

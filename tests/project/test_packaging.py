@@ -2,9 +2,10 @@ import json
 import re
 
 import pytest
-from installs import Venv, build, commit_copy, project
+from installs import Venv, commit_copy, project
 from support import DIGITS, ROOT, run, write
 
+pytestmark = pytest.mark.cold
 SCRIPT = """
     import core
     with core.Runtime() as rt:
@@ -38,7 +39,7 @@ def test_an_installed_wheel_outranks_the_cpu_in_any_order_of_installing(installe
     assert (installed.site / "core" / "py.typed").exists()
     assert chosen(installed)[1] == "cpu"
     for name in ("alpha", "beta"):
-        build(project(tmp_path / "sources", name, PLUGIN), tmp_path / "wheels")
+        project(tmp_path / "wheels", name, PLUGIN)
     listings = []
     for order in (["alpha", "beta"], ["beta", "alpha"]):
         installed.uninstall(*order)
