@@ -247,9 +247,9 @@ def _fork_own_server(environ):
         install()
         multiprocessing.util.spawnv_passfds = _fork_or_spawn
         # A launcher must not take the copy for a process that a rank has left behind.
-        descendants = sys.modules["core._launch.descendants"]
-        children = descendants._children
-        descendants._children = lambda: [child for child in children() if child.pid != pid]
+        process = sys.modules["psutil"].Process
+        children = process.children
+        process.children = lambda *args, **kwargs: [child for child in children(*args, **kwargs) if child.pid != pid]
         return None
     ours.close()
     for number in (0, 1, 2):
@@ -258,9 +258,9 @@ def _fork_own_server(environ):
     return _serve(theirs)
 
 
-def _may_launch(words):
-    """Return whether the program is likely to start others. torch_xla spawns its replicas."""
-    if "PJRT_DEVICE" in os.environ:
+def _may_launch(python, words):
+    """Return whether the program is likely to start others. torch_xla spawns its ranks, and so may a new plugin."""
+    if "PJRT_DEVICE" in os.environ or Path(python).parent != BIN:
         return "--multiprocessing-fork" not in words
     if Path(words[0]).name in ("core", "-m"):
         return bool({"check", "verify", "pytest"} & set(words[1:3]))
@@ -315,7 +315,7 @@ def _main():
     request = _serve(connection)
     while True:
         _take_over(request)
-        if not _may_launch(request.words) or not (inner := _fork_own_server(environ)):
+        if not _may_launch(request.python, request.words) or not (inner := _fork_own_server(environ)):
             break
         request = inner
     gc.enable()

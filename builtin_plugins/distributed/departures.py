@@ -79,7 +79,8 @@ class Departures:
             self._listener = socket.create_server((rendezvous.address, 0), family=family, backlog=size)
             _listeners.add(self._listener)
             place = list(self._listener.getsockname()[:2])
-        rendezvous.store.multi_set([f"calls/{rank}", f"alive/{rank}"], [json.dumps(calls), json.dumps(place)])
+        rendezvous.store.set(f"calls/{rank}", json.dumps(calls))
+        rendezvous.store.set(f"alive/{rank}", json.dumps(place))
         for other in {(rank + 1) % size, rendezvous.server or 0} - {rank}:
             with contextlib.suppress(OSError, ValueError):  # without a connection, only the timeout finds a loss
                 host, port = json.loads(rendezvous.store.get(f"alive/{other}"))

@@ -5,7 +5,6 @@ import pytest
 from installs import Venv, commit_copy, project
 from support import DIGITS, ROOT, run, write
 
-pytestmark = pytest.mark.cold
 SCRIPT = """
     import core
     with core.Runtime() as rt:
@@ -35,6 +34,7 @@ def chosen(environment):
     return listing, next(entry["name"] for entry in listing["accelerators"] if entry["chosen"])
 
 
+@pytest.mark.cold
 def test_an_installed_wheel_outranks_the_cpu_in_any_order_of_installing(installed, tmp_path):
     assert (installed.site / "core" / "py.typed").exists()
     assert chosen(installed)[1] == "cpu"
@@ -52,6 +52,7 @@ def test_an_installed_wheel_outranks_the_cpu_in_any_order_of_installing(installe
     assert path.startswith(str(installed.site))
 
 
+@pytest.mark.cold
 def test_installing_from_a_git_url(tmp_path):
     commit_copy(ROOT, tmp_path / "repository")
     environment = Venv(tmp_path)
@@ -64,6 +65,7 @@ def test_installing_from_a_git_url(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.cold
 def test_the_demo_trains_outside_the_checkout(installer, source, wheels, tmp_path):
     environment = Venv(tmp_path)
     if source == "git":
