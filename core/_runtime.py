@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+import attrs
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -31,18 +32,16 @@ from core._data.samples import Samples
 from core._data.tracker import BatchTracker
 from core._distributed.collectives import Collectives
 from core._distributed.failures import trace_failure, uncaught_error
-from core._distributed.randomness import Randomness
 from core._distributed.start import select, start
 from core._distributed.stopping import Stopping
-from core._exact.exact import Exact
 from core._model import view
 from core._model.calls import Calls
-from core._model.marker import StepMarker
-from core._model.models import Models
+from core._model.context import Context
 from core._model.plans import Plan
 from core._model.precision import Casts
 from core._model.preparation import Preparation
 from core._model.same_data import SameData
+from core._model.statistics import RunningStatistics
 from core._model.unsharded import Unsharded
 from core._plugins.routing import route
 from core._training.gradients import Gradients
@@ -116,7 +115,7 @@ class Runtime:
     ) -> None:
         selection, notices = select({name: value for name, value in locals().items() if name != "self"})
         gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
-        casts = Casts.of(selection.precision)
+        Casts.of(selection.precision)  # refuse a plugin's unknown dtype before any device starts
         groups = start(selection, notices)
         comm = groups.world
 
@@ -134,26 +133,27 @@ class Runtime:
         self.data_group: Group | None = groups.data.group
         self.mesh: DeviceMesh | None = self.strategy.mesh
 
-        self._comm, self._marker, self._stopping = comm, StepMarker(self.strategy), Stopping(comm)
-        randomness = Randomness(selection.config.seed, groups)
-        models, tracker = Models(groups.model), BatchTracker(groups)
-        exactly = Exact(groups, models.shards, models.modules) if selection.config.exact else None
-        calls = self._calls = Calls(
-            models.shards, self.strategy, selection.precision, casts, randomness, self._marker, exactly
+        context = Context.start(groups, selection.precision)
+        self._comm, self._marker, self._stopping = comm, context.marker, Stopping(comm)
+        calls, tracker = Calls(context), BatchTracker(context)
+        same_data = SameData(groups.same_data, calls, context.randomness) if groups.same_data.world_size > 1 else None
+        self._calls, self._preparation = calls, Preparation(context, calls, same_data)
+        self._unsharded = Unsharded(
+            groups.model, context.models, context.randomness, context.marker, same_data, context.exact
         )
-        same_data = SameData(groups.same_data, calls, randomness) if groups.same_data.world_size > 1 else None
-        preparation = self._preparation = Preparation(comm, models, calls, same_data)
-        self._unsharded = Unsharded(groups.model, models, randomness, self._marker, same_data, exactly)
         self._collectives = Collectives(groups, partial(gather, self))
         self._samples = Samples(self._collectives, tracker, groups.data)
-        self._loaders = Loaders(groups, calls, self._marker, randomness, tracker, models)
-        gradients = Gradients(groups, models, tracker, selection.precision.loss_scale)
-        replicas = Replicas(groups, models, calls, tracker) if groups.model.world_size > 1 else None
-        self._training = Training(
-            groups, models, preparation, calls, randomness, gradients, replicas, partial(step, self)
-        )
+        self._loaders, gradients = Loaders(context, calls, tracker), Gradients(context, tracker)
+        if groups.model.world_size > 1:  # these two listen to the context's events
+            RunningStatistics(context)
+            Replicas(context)
+        self._training = Training(context, self._preparation, gradients, partial(step, self))
         self._parts = Parts(
-            groups, models, preparation, gradients, self._training, self._loaders, randomness, self._marker, exactly
+            **attrs.asdict(context, recurse=False),
+            preparation=self._preparation,
+            gradients=gradients,
+            training=self._training,
+            loaders=self._loaders,
         )
         self._saver = Saver(self._parts)
         self._closed, self._process = False, os.getpid()

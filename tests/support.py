@@ -245,3 +245,11 @@ def assert_moves(folder, *stations):
     for settings in stations:
         weights = core.launch(stint, folder / "moved", 1, **settings)[0]
     assert_same(weights, core.launch(stint, folder / "whole", len(stations), accelerator="cpu")[0], atol=1e-4)
+
+
+def loss_scale(rt):
+    """Read the scale where it still shows: inside a backward."""
+    scales, loss = [], torch.ones((), device=rt.device, requires_grad=True) * 1
+    loss.register_hook(lambda gradient: scales.append(gradient.item()))
+    rt.backward(loss)
+    return scales[0]

@@ -30,6 +30,7 @@ class Ddp(ProcessGroupStrategy):
     def __init__(self, config: core.Config, accelerator: core.Accelerator, environment: core.Environment) -> None:
         super().__init__(config, accelerator, environment)
         self.syncs_buffers = all(self.options.get(name) is not False for name in _BUFFER_OPTIONS)
+        self.broadcasts_buffers = any(self.options.get(name) for name in _BUFFER_OPTIONS)
         self._overlaps: WeakKeyDictionary[Module, Overlap] = WeakKeyDictionary()
 
     def option_names(self) -> Collection[str]:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import core
-from builtin_plugins.strategies.together import average_together
 
 # DDP's own bucket size. A model that fits in one bucket has nothing to overlap, and one plain exchange is faster.
 BUCKET_BYTES = 25 * 2**20
@@ -35,7 +34,6 @@ class Overlap:
         self._options, self._strategy = options, strategy
         self._is_asked_for = any(name != "find_unused_parameters" for name in options)
         self._parameters: list[Tensor] = []
-        self._is_worth_it = False
         self._ddp: DistributedDataParallel | None = None
         self._fired: set[int] = set()
         self._hooks: list[Any] = []
@@ -51,8 +49,7 @@ class Overlap:
         if list(map(id, parameters)) != list(map(id, self._parameters)):  # the first call, or a layer was (un)frozen
             self.release()
             self._parameters = parameters
-            self._is_worth_it = self._pays(model)
-            if self._is_worth_it and self._suits(loss):
+            if self._pays(model) and self._suits(loss):
                 self._build()
             when = "during" if self._ddp else "after"
             logging.getLogger("core").info(
@@ -60,7 +57,7 @@ class Overlap:
             )
         if self._ddp is None:
             loss.backward(**kwargs)
-            return self._is_worth_it and average_together(parameters, self._strategy)
+            return False
         self._fired.clear()
         try:
             with torch.enable_grad():
@@ -86,13 +83,7 @@ class Overlap:
                 waiting += [following for following, _ in node.next_functions]
         # Reentrant checkpointing can hand a parameter several gradients in one backward, which DDP refuses.
         may_repeat = any("CheckpointFunction" in node.name() for node in nodes)
-        # One compiled graph gives all gradients at its end, so the buckets would only take memory.
-        ours = set(map(id, self._parameters))
-        sources = {
-            node for node in nodes for each, _ in node.next_functions if id(getattr(each, "variable", None)) in ours
-        }
-        is_unsuited = may_repeat or (len(sources) == 1 and not self._is_asked_for)
-        return not self._strategy.all_reduce(torch.tensor([int(is_unsuited)]).to(self._strategy.device), "max", None)
+        return not self._strategy.all_reduce(torch.tensor([int(may_repeat)]).to(self._strategy.device), "max", None)
 
     def _build(self) -> None:
         if self._options.get("find_unused_parameters") or self._options.get("static_graph"):  # DDP sees to them itself

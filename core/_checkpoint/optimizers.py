@@ -143,12 +143,10 @@ class Optimizers:
         }
 
         def load() -> None:
-            self._parts.training.optimizers.adopt(optimizer)
+            self._parts.training.optimizers.register(optimizer)
             for parameter in parameters:  # before their successors are made
                 parameter.grad = None
             restore(self._parts.gradients, parameters, stored and {**stored, **_made(later)}, shards, is_local)
-            if self._parts.gradients.counts:
-                self._parts.training.manage()
 
         return load
 

@@ -10,12 +10,8 @@ from attrs import frozen
 from core._contracts.errors import CoreError, describe
 from core._data.loader import Loaders
 from core._distributed.communicator import Communicator
-from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
-from core._distributed.randomness import Randomness
-from core._exact.exact import Exact
-from core._model.marker import StepMarker
-from core._model.models import Models
+from core._model.context import Context
 from core._model.preparation import Preparation
 from core._training.gradients import Gradients
 from core._training.training import Training
@@ -23,17 +19,14 @@ from core._training.training import Training
 T = TypeVar("T")
 
 
-@frozen
-class Parts:
-    groups: Groups
-    models: Models
+@frozen(kw_only=True)
+class Parts(Context):
+    """The runtime's context, with the parts above it whose state a checkpoint holds."""
+
     preparation: Preparation
     gradients: Gradients
     training: Training
     loaders: Loaders
-    randomness: Randomness
-    marker: StepMarker
-    exact: Exact | None
 
     @property
     def comm(self) -> Communicator:

@@ -61,7 +61,7 @@ class Saver:
         self.wait()
         parts.flush()
         items = [state[name] for name in sorted(state, key=str)] if isinstance(state, Mapping) else []
-        parts.training.before_save([each for each in items if isinstance(each, Optimizer)])
+        is_within_step = parts.training.before_save([each for each in items if isinstance(each, Optimizer)])
         is_local = agree_on_unused(parts.gradients, parts.models.shards)
         for optimizer in filter(is_divided, items):
             optimizer.consolidate_state_dict()
@@ -69,7 +69,7 @@ class Saver:
         made: list[Any] = []  # the snapshot, and rank 0's draft
 
         def begin() -> Any:
-            made.append(snapshot := Snapshot(parts, state, is_local, skip_frozen))
+            made.append(snapshot := Snapshot(parts, state, is_local, is_within_step, skip_frozen))
             made.append(draft := None if parts.comm.rank else Draft.begin(store))
             place = draft and (draft.folder, draft.is_first)
             return os.fspath(path), sorted(state), (bool(wait), keep), place, snapshot.writer.holdings()

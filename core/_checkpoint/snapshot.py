@@ -27,8 +27,11 @@ from core._utils.seeds import state_of
 class Snapshot:
     """Once its writer has copied the tensors, nothing here changes with the training."""
 
-    def __init__(self, parts: Parts, state: Mapping[str, Any], is_local: bool, skip_frozen: bool) -> None:
-        """`is_local` says that the gradients are each rank's own."""
+    def __init__(
+        self, parts: Parts, state: Mapping[str, Any], is_local: bool, is_within_step: bool, skip_frozen: bool
+    ) -> None:
+        """`is_local` says that the gradients are each rank's own. Within a step, the buffers are too."""
+        self._has_own_buffers = is_within_step or not parts.comm.strategy.syncs_buffers
         self._parts, self._rank, self._is_local, self._skip_frozen = parts, parts.comm.rank, is_local, skip_frozen
         self.writer = Writer(parts.models.shards, self._rank, parts.comm.strategy.accelerator.lazy)
         # Where ranks train weights of their own, the first model's are the checkpoint's, and the others come on top.
@@ -120,7 +123,7 @@ class Snapshot:
         if config := config_of(unwrap(model)):
             shared["config"] = config
         own = {key: each for key, each in weights.items() if id(each) in buffers}
-        return shared, None if self._parts.comm.strategy.syncs_buffers else own
+        return shared, own or None if self._has_own_buffers else None
 
     def receipt(self) -> dict[str, Any]:
         """For rank 0, once this rank has written its files."""

@@ -36,7 +36,9 @@ class Strategy:
         devices_per_rank: How many devices one rank drives.
         ranks_share_process: Ranks are threads, so they share the host's random generators.
         instead_of_threads: The strategy to recommend for what threads cannot do.
-        syncs_buffers: The runtime gives every rank the buffers of rank 0 after each step.
+        syncs_buffers: The ranks hold one set of buffers. The runtime averages torch's running statistics at each
+            step, and stops if other buffers differ.
+        broadcasts_buffers: The user has asked that every rank gets rank 0's buffers at each step instead.
         launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
         shards_models: A rank holds a part of each weight, and the strategy averages those gradients itself.
             Write `local_shard`, and shard in `prepare_model` and `shard_block`.
@@ -50,6 +52,7 @@ class Strategy:
     ranks_share_process: bool = False
     instead_of_threads: str = "another strategy"
     syncs_buffers: bool = True
+    broadcasts_buffers: bool = False
     launch_options: Collection[str] = ()
     shards_models: bool = False
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from attrs import frozen
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from core._contracts.errors import CoreError
 from core._utils.seeds import derive, positions, seed_host
 
 
@@ -70,15 +70,20 @@ def _watched(function: Callable[[Any], Any], argument: Any) -> tuple[Any, bool]:
     return function(argument), positions() != before
 
 
-def watched_collate(loader: DataLoader[Any], drew: Tensor | None) -> Callable[[Any], Any]:
-    """What is drawn for a whole batch cannot be tied to its samples. A worker says so in `drew`, which is shared."""
-    is_plain = loader.collate_fn in (default_collate, default_convert) and isinstance(loader.dataset, IterableDataset)
-    return loader.collate_fn if drew is None or is_plain else partial(_collated, loader.collate_fn, drew)
+def watched_collate(loader: DataLoader[Any], refuses_draws: bool) -> Callable[[Any], Any]:
+    """Return the loader's `collate_fn`, for samples that may have come through `BySample`."""
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if is_stream and (not refuses_draws or loader.collate_fn in (default_collate, default_convert)):
+        return loader.collate_fn
+    return partial(_collated, loader.collate_fn, type(loader.dataset).__name__ if refuses_draws else None)
 
 
-def _collated(users: Callable[[Any], Any], flag: Tensor, samples: Any) -> Any:
+def _collated(users: Callable[[Any], Any], refused_in: str | None, samples: Any) -> Any:
     is_whole = isinstance(samples, _WholeBatch)
     result, drew = _watched(users, samples.content if is_whole else samples)
-    if drew or (is_whole and samples.drew):
-        flag.fill_(True)
+    if refused_in and (drew or (is_whole and samples.drew)):
+        raise CoreError(
+            f"A loader of {refused_in} draws random numbers for a whole batch, as in collate_fn, so despite exact=True "
+            "the result would depend on the number of ranks. Draw for each sample, in the dataset's __getitem__."
+        )
     return result

@@ -74,6 +74,9 @@ class IndexedReader:
         """Unknown for a rank with data of its own, which may have run dry."""
         return None if self._is_own else self._order().steps_before(position)
 
+    def ending(self, position: int | None) -> tuple[int, ...]:
+        return () if self._is_own else self._order().ending(position or 0)
+
     def layout(self) -> dict[str, Any]:
         """What a position counts in."""
         layout = {"kind": "samples" if self._order().cuts_samples else "batches", "length": self.size()}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from attrs import define, field
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from core._contracts.errors import CoreError, suggest, warn
@@ -20,37 +19,26 @@ from core._data.norms import allow_lone_sample
 from core._data.order import Share
 from core._data.prefetch import Prefetcher
 from core._data.progress import Progress, Reading, generator_states, set_generator_states
-from core._data.streams import CURE, StreamReader
+from core._data.streams import StreamReader
 from core._data.tracker import BatchTracker, Pass, Split
-from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
-from core._distributed.randomness import Randomness, shared_by_threads
-from core._exact.exact import Exact
+from core._distributed.randomness import shared_by_threads
 from core._model.calls import Calls
-from core._model.marker import StepMarker
-from core._model.models import Models
+from core._model.context import Context
+from core._utils.events import FetchedBatch
 from core._utils.seeds import derive
 
 
-@define(eq=False)
 class Loaders:
-    """Prepares a runtime's loaders, and holds the parts of it that they use."""
+    """Prepares a runtime's loaders, and holds what they share."""
 
-    groups: Groups
-    calls: Calls
-    marker: StepMarker
-    randomness: Randomness
-    tracker: BatchTracker
-    models: Models
-    prepared: dict[str, int] = field(factory=dict)  # how many of each family, whose members would share their order
-    progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = field(factory=WeakKeyDictionary)
-    alive: WeakSet[Loader] = field(factory=WeakSet)
-    generators: list[torch.Generator] = field(factory=list)
-    on_batch: Callable[[Batch], None] | None = None  # `core verify` listens here
-    prefetcher: Prefetcher = field(init=False)
-
-    def __attrs_post_init__(self) -> None:
-        self.prefetcher = Prefetcher(self.groups.world.strategy, self.calls.to_device)
+    def __init__(self, context: Context, calls: Calls, tracker: BatchTracker) -> None:
+        self.context, self.calls, self.tracker = context, calls, tracker
+        self.prefetcher = Prefetcher(context.groups.world.strategy, calls.to_device)
+        self.prepared: dict[str, int] = {}  # how many of each family, whose members would share their order
+        self.progress: WeakKeyDictionary[DataLoader[Any], dict[bool, Progress]] = WeakKeyDictionary()
+        self.alive: WeakSet[Loader] = WeakSet()
+        self.generators: list[torch.Generator] = []
 
     def prepare(self, loader: DataLoader[Any] | Loader, shard: Shard) -> Loader:
         if not isinstance(loader, Loader):
@@ -81,14 +69,13 @@ class Loader:
     """Yields this rank's share of each global batch, on its device. Other attributes are the DataLoader's."""
 
     def __init__(self, loader: DataLoader[Any], loaders: Loaders, shard: Shard) -> None:
-        comm, is_stream = loaders.groups.data, isinstance(loader.dataset, IterableDataset)
+        comm, is_stream = loaders.context.groups.data, isinstance(loader.dataset, IterableDataset)
         self._loader, self._loaders, self._shard = loader, loaders, shard
         is_cut = shard and (is_stream or shard != "already")
         self._share = Share(
-            *((comm.rank, comm.world_size) if is_cut else (0, 1)), loaders.groups.layout.batches_per_rank
+            *((comm.rank, comm.world_size) if is_cut else (0, 1)), loaders.context.groups.layout.batches_per_rank
         )
-        self._collate_drew = torch.tensor(False, device="cpu").share_memory_() if loaders.calls.exact else None
-        collate = partial(watched_collate, loader, self._collate_drew)
+        collate = partial(watched_collate, loader, bool(loaders.context.exact) and self._share.ranks > 1)
         self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm, collate)
         if loader.num_workers > 1 and not loader.in_order and comm.is_global_zero:
             warn(
@@ -105,7 +92,7 @@ class Loader:
     def _agree(self, earlier: Progress | None) -> tuple[int, str, int]:
         """Rank 0's seed for the order, this loader's family, and its number in that."""
         loaders, loader, shard = self._loaders, self._loader, self._shard
-        comm, given = loaders.groups.world, loaders.groups.world.strategy.config.seed
+        comm, given = loaders.context.groups.world, loaders.context.groups.world.strategy.config.seed
         seed, source = derive(torch.initial_seed() if given is None else given), None
         if isinstance(generator := getattr(loader.sampler, "generator", None) or loader.generator, torch.Generator):
             loaders.generators += [] if generator in loaders.generators else [generator]
@@ -184,7 +171,7 @@ class Loader:
         self._progress.restore(self._loader, state, state.get("batches", 0) if batches is None else batches)
 
     def __iter__(self) -> Iterator[Any]:
-        self._loaders.randomness.part()
+        self._loaders.context.randomness.split_streams()
         progress = self._progress
         reading = progress.begin(self._loader)
         batches = self._reader.read(self._order_seed(), reading.epoch, reading.position)
@@ -192,68 +179,61 @@ class Loader:
         return self._hand_out(batches, reading)
 
     def _hand_out(self, batches: Iterator[Batch], reading: Reading) -> Iterator[Any]:
-        loaders, current, exhausted = self._loaders, Pass(), False
-        comm, tracker = loaders.groups.data, loaders.tracker
-        lazy = comm.strategy.accelerator.lazy
-        sharded, lone, exact = bool(self._shard), ExitStack(), loaders.calls.exact
-        current.cure = (
-            f" Or the iterable dataset differs by rank. {CURE}" if isinstance(self._reader, StreamReader) else ""
-        )
-        split = Split((1,) * comm.world_size, self._reader.replicated)
+        loaders, context, lone, exhausted = self._loaders, self._loaders.context, ExitStack(), False
+        comm, events, lazy = context.groups.data, context.events, context.groups.world.strategy.accelerator.lazy
+        is_shared, even = bool(self._shard) and comm.world_size > 1, loaders.tracker.even
+        current = Pass(Split(even.sizes, self._reader.replicated), Split(self._reader.ending(reading.position)))
+        if is_shared and not torch.is_grad_enabled():
+            events.ranks_meet()
         if loaders.calls.moves_batches or lazy:
             batches = loaders.prefetcher.moved(batches, self._loader.num_workers > 0)
         try:
             for batch in () if reading.overtaken else batches:
-                reading.position = batch.position
-                reading.batches += 1
+                reading.position, reading.batches = batch.position, reading.batches + 1
                 if lazy:
-                    loaders.marker.between_batches()
-                if comm.world_size > 1:
-                    if sharded:
-                        dealt, split = (
-                            batch.sizes[comm.rank],
-                            split if batch.sizes is split.sizes else Split(batch.sizes),
-                        )
-                        current.order = current.order if batch.digest is None else batch.digest
-                        current.rows = None if (rows := rows_left(batch.content, dealt)) is None else (rows, dealt)
-                        lone.close()
-                        if dealt < min(self._loader.batch_size or 2, 2) and not (
-                            exact and loaders.groups.gradients.world_size > 1
-                        ):
-                            allow_lone_sample(loaders.models.modules(), lone)
-                    tracker.hand_out(current, split)
-                if exact:
-                    self._tell_exact(exact, current, batch, reading.epoch)
+                    context.marker.between_batches()
+                if is_shared:
+                    self._take_share(batch, current, lone)
+                elif comm.world_size > 1:
+                    loaders.tracker.hand_out(current, current.last, None)
+                if events.batch_fetched:
+                    events.batch_fetched(self._describe(batch, current, reading.epoch))
                 yield batch.content
                 if reading.overtaken:  # loading one more batch might draw from the restored generators
                     break
-            loaders.marker.between_batches()
-            exhausted = not reading.overtaken
+            if (exhausted := not reading.overtaken) and is_shared:
+                events.ranks_meet()
+            context.marker.between_batches()
         finally:
-            tracker.finish(current, exhausted)
+            loaders.tracker.finish(current)
             lone.close()
-            if exact:
-                exact.end_pass(current, exhausted)
+            events.pass_ended(current, exhausted)
         if reading.overtaken:  # a `load` in the middle of a pass moves that very iterator
             del batches
             yield from self
         elif self._progress.reading is reading:
             self._progress.reading = None
 
-    def _tell_exact(self, exact: Exact, current: Pass, batch: Batch, epoch: int) -> None:
-        if self._collate_drew:
-            exact.notices.tell(
-                f"A loader of {type(self._loader.dataset).__name__} draws random numbers for a whole batch, "
-                "as in collate_fn",
-                "Draw for each sample, in the dataset's __getitem__.",
-            )
+    def _take_share(self, batch: Batch, current: Pass, lone: ExitStack) -> None:
+        """Tell the tracker how the batch was split, and let batch norm cope if this rank has a single sample."""
+        context = self._loaders.context
+        dealt = batch.sizes[context.groups.data.rank]
+        current.order = current.order if batch.digest is None else batch.digest
+        current.rows = None if (rows := rows_left(batch.content, dealt)) is None else (rows, dealt)
+        lone.close()
+        if dealt < min(self._loader.batch_size or 2, 2) and not (
+            context.exact and context.groups.gradients.world_size > 1
+        ):
+            allow_lone_sample(context.models.modules(), lone)
+        split = current.last if batch.sizes is current.last.sizes else Split(batch.sizes)
+        self._loaders.tracker.hand_out(current, split, batch.content)
+
+    def _describe(self, batch: Batch, current: Pass, epoch: int) -> FetchedBatch:
         if batch.samples is not None:
             start = batch.samples - sum(batch.sizes)
         else:  # its position counts batches
             start = (batch.position["steps"] if isinstance(batch.position, Mapping) else batch.position or 0) * 2**24
-        exact.hand_out(current, (self._order_seed(), epoch), start, batch.sizes, is_split=len(batch.sizes) > 1)
-        if self._loaders.on_batch:
-            self._loaders.on_batch(batch)
+        return FetchedBatch(batch.content, batch.sizes, current, (self._order_seed(), epoch), start)
 
 
 def check_resumable(loader: Loader, state: Mapping[str, Any]) -> None:

@@ -108,6 +108,11 @@ class Order:
             return math.ceil(position / self._per_step)
         return self.length() - self._steps_in(max(size - position, 0))
 
+    def ending(self, position: int) -> tuple[int, ...]:
+        """Return the ranks' sizes in the short batch that ends a pass from `position`, if that is known to have one."""
+        rest = 0 if self._drops_last else max((self.size() or 0) - position, 0) % self._per_step
+        return self._share.cut(rest)[1] if rest else ()
+
     def steps(self, seed: int, epoch: int, start: int) -> Iterator[Step]:
         """Fix the epoch's order now, and deal it out from position `start`."""
         for target in (self._source, getattr(self._source, "sampler", None)):

@@ -48,14 +48,13 @@ class Samples:
 
     def mean(self, tree: Any, count: int | Tensor | None) -> Any:
         leaves = [leaf if isinstance(leaf, numbers.Real) else as_tensor(leaf, "mean") for leaf in flatten(tree)]
-        weight = self._tracker.weight_in_mean(counted=count is not None)
+        weight = self._tracker.weight_in_mean(count)
         return unflatten(tree, weighted_means(self._comm, leaves, weight if count is None else count * bool(weight)))
 
     def gather(self, tree: Any, pad_value: float | None) -> Any:
         if not (leaves := _leaves(tree)):
             return tree
-        comm = self._comm
-        split = self._tracker.match_outputs(lambda: [length for (length,) in comm.gather_integers([len(leaves[0])])])
+        split = self._tracker.match_outputs(len(leaves[0]))
         if split and split.replicated:  # every rank has every sample already
             copies = [list(leaf) if _is_list(leaf) else leaf.detach().clone() for leaf in leaves]
             return unflatten(tree, copies, _is_list)

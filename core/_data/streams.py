@@ -4,8 +4,8 @@ Most streams are the same on every rank: each rank reads all of it and collates 
 with no communication. Some split themselves by rank: then each rank keeps what it reads, and the ranks tell each
 other their batch sizes at every step, until all have run dry.
 
-Unless the user says which kind it is, the ranks compare their first samples. A difference settles it. Equal samples do
-not, so the ranks go on comparing a batch now and then, and stop if the stream turns out to differ after all.
+A stream is taken to be of the first kind unless the user says that it is split already. If nobody has said either, the
+ranks compare their samples now and then, and stop if those differ.
 
 A dataset with `state_dict` gives its state with each global batch, in the worker that read it, and resumes from that.
 Any other is read again up to its position.
@@ -25,7 +25,7 @@ import torch
 from attrs import Factory, define
 from torch.utils import data
 
-from core._contracts.errors import CoreError, log, warn
+from core._contracts.errors import CoreError, warn
 from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.order import Share
 from core._data.workers import variant
@@ -35,11 +35,13 @@ from core._utils import compat
 from core._utils.checksums import digest
 from core._utils.seeds import derive, drawn_apart, seed_host
 
-UNKNOWN, SAME, OWN = range(3)
-# The ranks compare this many samples or batches, whichever comes first, before they take a stream to be the same.
-_FIRST_SAMPLES, _FIRST_BATCHES = 256, 32
+# In the first pass the ranks compare this many batches. After those, and in later passes, 1, 2, 4, 8 and so on.
+_FIRST_BATCHES = 32
 _OF_STATES = ("states", "next", "used")  # the keys of a position that only a dataset with a state has
-CURE = "Say which it is: prepare(loader, shard='already') if it is split by rank, or shard='same' if it is not."
+_CURE = (
+    "Say which it is: prepare(loader, shard='already') if it is split by rank, or shard='same' if every rank reads the "
+    "same samples in the same order."
+)
 
 
 @define
@@ -50,10 +52,10 @@ class _Collate:
     share: Share
     batch_size: int | None
     drop_last: bool
-    kind: torch.Tensor  # in shared memory, so that workers learn it too
+    is_own: bool  # the stream splits itself
     skip: list[int]  # samples of each worker that were used before a resume
     seed: int
-    checks: bool  # nobody has said that the stream is the same on all ranks
+    compared: int  # how many first batches the ranks compare; 0 if the user has said what kind of stream it is
     stateful: Any  # the dataset, if it gives its state
     states: list[Any]  # each worker's, to go on from
     users_start: Callable[[int], None] | None
@@ -91,17 +93,12 @@ class _Collate:
         self.read += len(samples)
         result: dict[str, Any] = {"worker": worker, "read": self.read}
         result["state"] = None if self.stateful is None else self._state(len(samples))
-        kind = int(self.kind)
         self.calls += 1
-        result |= {"size": len(samples), "is_compared": self.checks and self.calls & (self.calls - 1) == 0}
-        if kind == UNKNOWN or (kind == SAME and result["is_compared"]):
-            result["digest"], result["is_whole"] = digest(samples)
-        if kind != OWN:
-            unseen = samples[max(0, len(samples) - self.read + self.skip[worker]) :]
-            result["same"] = self._made(self._part(unseen, len(samples)), worker)
-        if kind != SAME:
-            result["own"] = self._made(self._all(samples), worker)
-        return result
+        if self.compared and (self.calls <= self.compared or self.calls & (self.calls - 1) == 0):
+            result["digest"] = digest(samples)
+        unseen = samples[max(0, len(samples) - self.read + self.skip[worker]) :]
+        made = self._all(samples) if self.is_own else self._part(unseen, len(samples))
+        return result | {"batches": self._made(made, worker)}
 
     def _made(self, batches: Iterator[Any], worker: int) -> list[Any]:
         if self.users in (data.default_collate, data.default_convert):
@@ -135,10 +132,8 @@ class StreamReader:
         if inspect.isgeneratorfunction(type(loader).__iter__):
             raise _iterates_by_itself(loader)
         self._loader, self._share, self._comm, self._collate = loader, share, comm, collate
-        self._checks = shard is True and share.ranks > 1
-        self._kind = torch.tensor(
-            UNKNOWN if self._checks else OWN if shard == "already" and share.ranks > 1 else SAME, device="cpu"
-        )
+        self._is_own = shard == "already" and share.ranks > 1
+        self._compared = _FIRST_BATCHES if shard is True and share.ranks > 1 else 0
         self.replicated = not shard
 
     def _batching(self) -> tuple[int | None, bool]:
@@ -149,12 +144,16 @@ class StreamReader:
     def size(self) -> None:
         """Ranks may report different lengths, so there is nothing to compare."""
 
+    def ending(self, position: Any) -> tuple[int, ...]:
+        """Where a stream ends is not known beforehand."""
+        return ()
+
     def layout(self) -> dict[str, Any]:
         """What a position counts in. The ranks matter only to a stream that splits itself."""
         return {"kind": "stream", "num_workers": max(self._loader.num_workers, 1), "ranks": self._share.ranks}
 
     def length(self) -> int:
-        ranks = 1 if self._kind == OWN else self._share.ranks
+        ranks = 1 if self._is_own else self._share.ranks
         batch_size, drop_last = self._batching()
         steps = len(self._loader.dataset) / ((batch_size or 1) * ranks)  # type: ignore[arg-type]
         return math.floor(steps) if drop_last else math.ceil(steps)
@@ -170,21 +169,26 @@ class StreamReader:
         if callable(set_epoch := getattr(loader.dataset, "set_epoch", None)):
             set_epoch(epoch)
         read = list(start["read"]) if start and "read" in start else [0] * max(loader.num_workers, 1)
-        if loader.num_workers:
-            self._kind.share_memory_()
+        if self._is_own and any(read):
+            raise CoreError(
+                f"{type(loader.dataset).__name__} splits itself among the ranks, so an epoch that began on one rank "
+                "cannot go on here. Resume on one rank, or leave the loader out of the state."
+            )
         (batch_size, drop_last), own_seed = self._batching(), derive(seed, self._comm.rank)
         start = start or {"states": [None] * len(read)}
         has_state = all(callable(getattr(loader.dataset, name, None)) for name in ("state_dict", "load_state_dict"))
         start = start if has_state else {key: each for key, each in start.items() if key not in _OF_STATES}
-        if "steps" in start and self._kind == UNKNOWN:
-            self._kind.fill_(OWN)
+        if "steps" in start and not self._is_own:
+            raise CoreError(
+                "This loader's stream was split by rank when it was saved. Prepare it with shard='already'."
+            )
         stateful = loader.dataset if "states" in start else None
         collate = _Collate(
-            *(self._collate(), self._share, batch_size, drop_last, self._kind, read, own_seed, self._checks),
+            *(self._collate(), self._share, batch_size, drop_last, self._is_own, read, own_seed, self._compared),
             *(stateful, start.get("states", []), loader.worker_init_fn),
         )
         # The user's word that the ranks read different samples lets their random draws differ too.
-        seed = own_seed if self._kind == OWN and not self._checks else seed
+        seed = own_seed if self._is_own else seed
         # Workers are seeded alike on all ranks, so that a stream which shuffles is still one stream. They start anew
         # for each pass, which is how they learn the epoch.
         inner = variant(
@@ -202,23 +206,15 @@ class StreamReader:
 
     def _read(self, chunks: Iterator[Any], seed: int, read: list[int], start: Mapping[str, Any]) -> Iterator[Batch]:
         states = list(start["states"]) if "states" in start else None
-        if self._kind == UNKNOWN:
-            chunks = itertools.chain(self._find_kind(chunks), chunks)
-        if self._kind == OWN:
-            if any(read):
-                raise CoreError(
-                    f"{type(self._loader.dataset).__name__} splits itself among the ranks, so an epoch that began on "
-                    "one rank cannot go on here. Resume on one rank, or leave the loader out of the state."
-                )
+        if self._is_own:
             yield from self._read_own(chunks, states, start)
             return
         mark: int | None = seed
-        for chunk in chunks:
+        for chunk in self._compare(chunks) if self._compared else chunks:
             if states:
                 states[chunk["worker"]] = chunk["state"]
-            for content, sizes in chunk["same"]:
+            for content, sizes in chunk["batches"]:
                 read[chunk["worker"]] = chunk["read"]
-                mark = derive(mark, chunk["digest"]) if chunk["is_compared"] else mark
                 resume = {"states": list(states), "next": (chunk["worker"] + 1) % len(states)} if states else {}
                 yield Batch(content, tuple(sizes), {"read": list(read), **resume}, mark, sum(read))
                 mark = None
@@ -228,7 +224,7 @@ class StreamReader:
 
         def own() -> Iterator[Batch]:
             for chunk in chunks:
-                for used, (content, size) in enumerate(chunk["own"], 1):
+                for used, (content, size) in enumerate(chunk["batches"], 1):
                     resume = {"states": list(states), "next": chunk["worker"], "used": used} if states else {}
                     yield Batch(content, (size,), resume)
                 if states:
@@ -239,34 +235,26 @@ class StreamReader:
         for step, batch in enumerate(batches if states else itertools.islice(batches, steps, None), steps + 1):
             yield Batch(batch.content, batch.sizes, {"steps": step, **batch.position})
 
-    def _find_kind(self, chunks: Iterator[Any]) -> Iterator[Any]:
-        """Compare the ranks' first samples. Returns the chunks that have been read for that."""
-        first: deque[Any] = deque()
-        is_same = is_whole = True
-        while is_same and len(first) < _FIRST_BATCHES and sum(each["size"] for each in first) < _FIRST_SAMPLES:
-            chunk = next(chunks, None)
-            rows = self._comm.gather_integers([chunk["digest"], chunk["is_whole"]] if chunk else [-1, True])
-            is_same, is_whole = all(row == rows[0] for row in rows), is_whole and all(whole for _, whole in rows)
-            if not chunk:
-                break
-            first.append(chunk)
-        self._kind.fill_(SAME if is_same else OWN)
-        name = type(self._loader.dataset).__name__
-        log("%s is taken to %s", name, "be the same on all ranks" if is_same else "split itself by rank")
-        if not is_same and self._comm.is_global_zero:
-            warn(
-                f"{name} yields other samples on each rank, so it is taken to split itself, and is not split again. "
-                f"If it only shuffles, seed its generator alike on all ranks. {CURE}"
-            )
-        elif is_same and self._comm.is_global_zero and _has_shards_for(self._loader.dataset, self._share.ranks):
+    def _compare(self, chunks: Iterator[Any]) -> Iterator[Any]:
+        """Yield the chunks, and stop at one that differs between the ranks, or where only some ranks have ended."""
+        name, is_first, self._compared = type(self._loader.dataset).__name__, self._compared > 1, 1
+        if is_first and self._comm.is_global_zero and _has_shards_for(self._loader.dataset, self._share.ranks):
             warn(
                 f"Every rank reads and maps all of this {name}, though its shards divide among the ranks. For each to "
                 "read its own, split it, as with datasets.distributed.split_dataset_by_node(dataset, rt.data_rank, "
                 "rt.data_world_size), and prepare with shard='already'. To keep one process's order, say shard='same'."
             )
-        elif not is_whole and self._comm.is_global_zero:
-            warn(f"The samples of {name} cannot be pickled, so the ranks cannot compare them, and split it. {CURE}")
-        return (first.popleft() for _ in range(len(first)))
+        for chunk in itertools.chain(chunks, [{"digest": (-1, True)}]):
+            rows = self._comm.gather_integers(chunk.get("digest", ()))
+            if any(row and not row[1] for row in rows):
+                raise CoreError(f"The samples of {name} cannot be pickled, so the ranks cannot compare them. {_CURE}")
+            if any(row != rows[0] for row in rows):
+                raise CoreError(
+                    f"{name} yields other samples on each rank. Either it splits itself, or it shuffles or augments "
+                    f"with a generator that is not seeded alike on all ranks. {_CURE} To shuffle, seed it alike."
+                )
+            if "batches" in chunk:
+                yield chunk
 
 
 def _has_shards_for(dataset: Any, ranks: int) -> bool:

@@ -12,7 +12,7 @@ from core._contracts.errors import log, warn
 from core._contracts.strategy import Strategy
 from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
-from core._utils.seeds import GENERATORS, derive, fingerprints, host_state, seed_host, seeded_since, set_host_state
+from core._utils.seeds import GENERATORS, derive, host_state, positions, seed_host, seed_keys, set_host_state
 
 T = TypeVar("T")
 
@@ -26,13 +26,15 @@ def shared_by_threads(strategy: Strategy) -> str:
 
 
 class Randomness:
-    """A generator that the script has seeded itself is left alone, unless the ranks find that they seeded it alike."""
+    """Splits the ranks' streams when training starts. A generator that the script seeds by rank is left alone.
+
+    Attributes:
+        shared: There is a seed, and the streams have not been split yet.
+    """
 
     def __init__(self, seed: int | None, groups: Groups) -> None:
         comm = groups.world
         self._comm, self._strategy, self._groups, self._data_rank = comm, comm.strategy, groups, groups.data.rank
-        self.shared = seed is not None and groups.data.world_size > 1
-        self._unparted = set(GENERATORS) if self.shared else set()
         if seed is not None:
             if self._strategy.ranks_share_process and comm.rank == 0:
                 warn(
@@ -42,73 +44,73 @@ class Randomness:
                 )
             seed_host(seed)
             self._strategy.accelerator.manual_seed(comm.device, seed)
-        self._seeded = host_state()
-        self._seeds = dict.fromkeys(GENERATORS, seed)  # what all ranks are known to have seeded each generator with
+        self._share(seed is not None)
         self.align()
 
-    def part(self) -> bool:
-        """Training starts: from here on each rank draws its own numbers. Returns whether this one's have changed."""
-        if not self.shared:
-            return False
-        self.shared = False
-        log("The ranks' random streams part")
-        self._reseed()
-        return self._data_rank > 0
+    def _share(self, is_shared: bool) -> None:
+        self.shared = is_shared and self._groups.data.world_size > 1
+        self._unsplit = set(GENERATORS) if self.shared else set()
+        # The generators that are seeded as another rank's, and torch's seed when that was found.
+        self._alike, self._seed = set(GENERATORS), torch.initial_seed()
+
+    def split_streams(self) -> None:
+        """Start training: from here on each rank draws its own numbers."""
+        if self.shared:
+            self.shared = False
+            log("The ranks' random streams are split")
+            self._reseed()
 
     def _reseed(self) -> None:
         """Rank 0 keeps its streams, so that one process draws what it would after torch.manual_seed(seed)."""
-        for name in self._unparted - self._users_own() if self._data_rank else ():
-            seed = derive(self._seeds[name], "rank", self._data_rank)
-            self._unparted.remove(name)
-            if not self._strategy.ranks_share_process:
+        threads = self._strategy.ranks_share_process
+        if not self._data_rank or (torch.initial_seed() != self._seed and not threads):
+            return  # the script has seeded again, perhaps by rank, which only `compare_seeds` can tell
+        keys = dict.fromkeys(GENERATORS, self._strategy.config.seed) if threads else seed_keys()
+        for name in self._unsplit & self._alike:
+            seed = derive(keys[name], "rank", self._data_rank)
+            if not threads:
                 GENERATORS[name](seed)
             if name == "torch":
                 self._strategy.accelerator.manual_seed(self._comm.device, seed)
-
-    def _users_own(self) -> set[str]:
-        if self._strategy.ranks_share_process:
-            return set()
-        return seeded_since(self._seeded) | ({"torch"} if torch.initial_seed() != self._seeds["torch"] else set())
+        self._unsplit.clear()
 
     def compare_seeds(self) -> None:
-        """Find the generators that the script has seeded alike on all ranks. It is a collective."""
+        """Find the generators that the script has seeded alike on several ranks. It is a collective."""
         self.align()
-        ours = fingerprints()
-        first = dict(zip(ours, self._comm.gather_integers(list(ours.values()))[0], strict=True))
-        if self._data_rank and self._unparted:
-            alike = {name for name in self._unparted & self._users_own() if ours[name] == first[name]}
-            self._seeds |= {name: torch.initial_seed() if name == "torch" else ours[name] for name in alike}
-            states = zip(GENERATORS, host_state(), self._seeded, strict=True)
-            self._seeded = tuple(now if name in alike else then for name, now, then in states)
-            if not self.shared:
-                self._reseed()
-                self._unparted.clear()
+        if self._strategy.config.seed is not None and not self._strategy.ranks_share_process:
+            ours, self._seed = seed_keys(), torch.initial_seed()
+            columns = zip(*self._groups.data.gather_integers(list(ours.values())), strict=True)
+            self._alike = {name for name, keys in zip(ours, columns, strict=True) if keys.count(ours[name]) > 1}
+        if not self.shared:
+            self._reseed()
 
     def draw_as_rank_zero(self, work: Callable[[], T]) -> tuple[T, bool]:
-        """Run `work` on rank 0's streams. Also returns whether it drew on any rank. It is a collective."""
+        """Run `work` on rank 0's streams. Also returns whether it drew. It is a collective."""
         own, comm = self._snapshot(), self._groups.model
-        self._go_back(lent := broadcast_object(comm, own))
+        self._go_back(broadcast_object(comm, own))
         try:
-            result = work()
-            drew = derive(_plain(self._snapshot())) != derive(_plain(lent))
+            before = self.positions()
+            return work(), self.positions() != before
         finally:
             if comm.rank:
                 self._go_back(own)
-        return result, comm.on_any_rank([drew])[0]
+
+    def positions(self) -> list[int]:
+        """Return a number for each of the host's generators and the device's, which changes with every draw."""
+        accelerator = self._strategy.accelerator
+        state = None if accelerator.lazy else accelerator.get_rng_state(self._comm.device)
+        return [*positions(), 0 if state is None else zlib.crc32(state.numpy().tobytes())]
 
     def align(self) -> bool:
         """Give the ranks that read the same data the first one's streams. Returns whether they had differed."""
         comm = self._groups.same_data
         if comm.world_size == 1 or self._strategy.ranks_share_process:
             return False
-        states = torch.get_rng_state(), self._strategy.accelerator.get_rng_state(comm.device)
-        ours = [*fingerprints().values(), *(zlib.crc32(each.numpy().tobytes()) for each in states if each is not None)]
+        ours = self.positions()
         if all(row == ours for row in comm.gather_integers(ours)):
             return False
         log("The ranks of a tensor group go on from the random streams of its first")
-        streams, self._seeded, self._seeds, self._unparted = broadcast_object(
-            comm, (self._snapshot(), self._seeded, self._seeds, self._unparted)
-        )
+        streams, self._alike, self._seed = broadcast_object(comm, (self._snapshot(), self._alike, self._seed))
         self._go_back(streams)
         return True
 
@@ -145,10 +147,4 @@ class Randomness:
             strategy.accelerator.set_rng_state(strategy.device, state["device"])
         else:
             strategy.accelerator.manual_seed(strategy.device, seed)
-        self.shared = own and state["shared"] and self._groups.data.world_size > 1
-        self._unparted = set(GENERATORS) if self.shared else set()
-        self._seeded, self._seeds = host_state(), dict.fromkeys(GENERATORS, torch.initial_seed())
-
-
-def _plain(tree: Any) -> Any:
-    return list(map(_plain, tree)) if isinstance(tree, tuple) else tree.tolist() if hasattr(tree, "tolist") else tree
+        self._share(own and state["shared"])

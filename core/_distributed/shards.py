@@ -75,6 +75,14 @@ class Shards:
                 window(result, start, local.shape).copy_(local)
         return reduce_flat(self._comm, result.reshape(-1), "sum", None).to(tensor.dtype).reshape(tensor.shape)
 
+    def separate(self, parameters: Sequence[Tensor]) -> None:
+        """Copy a gradient that autograd has put in the same memory as another's, before either is written to."""
+        owners: dict[int, Tensor] = {}
+        for parameter in () if self._comm.strategy.accelerator.lazy else parameters:
+            is_plain = type(grad := parameter.grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous()
+            if is_plain and grad is not None and owners.setdefault(grad.data_ptr(), parameter) is not parameter:
+                parameter.grad = grad.clone()
+
     @torch.no_grad()
     def multiply(self, tensors: Sequence[Tensor], factor: float | Tensor) -> None:
         if isinstance(factor, Tensor):

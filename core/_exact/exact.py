@@ -17,6 +17,7 @@ from core._exact.call import Call, Rows
 from core._exact.notices import BY_SAMPLE, Notices
 from core._utils import compat
 from core._utils.checksums import is_due
+from core._utils.events import Events, FetchedBatch
 from core._utils.graphs import nodes_of
 from core._utils.seeds import derive, positions
 from core._utils.trees import flatten
@@ -39,7 +40,9 @@ class Exact:
         is_alone: A rank may call a model by itself.
     """
 
-    def __init__(self, groups: Groups, shards: Shards, modules: Callable[[], Iterator[nn.Module]]) -> None:
+    def __init__(
+        self, groups: Groups, shards: Shards, modules: Callable[[], Iterator[nn.Module]], events: Events
+    ) -> None:
         """`modules` gives those of the prepared models."""
         self._modules, self._counters = modules, dict[int, int]()
         self._groups, self._shards, self._strategy = groups, shards, groups.world.strategy
@@ -55,23 +58,28 @@ class Exact:
         self._mark: tuple[int, ...] | None = None
         self.is_alone = self.has_begun = False
         self.call = torch.compiler.disable(self._call)
+        events.batch_fetched.append(self._hand_out)
+        events.pass_ended.append(self._end_pass)
+        events.backward.append(lambda loss: self.look_for_outside_draws())
+        events.stepped.append(lambda optimizer, is_due: self.stepped())
 
     def agree_on_seed(self) -> None:
         """It is a collective."""
         if self._seed is None:
             self._seed = broadcast_object(self._groups.world, torch.initial_seed())
 
-    def hand_out(self, of_pass: object, source: object, start: int, sizes: Sequence[int], is_split: bool) -> None:
+    def _hand_out(self, batch: FetchedBatch) -> None:
+        sizes, is_split = batch.sizes, len(batch.sizes) > 1
         rank = self._groups.data.rank if is_split else 0
-        for each in (of_pass, self._left):
+        for each in (batch.of_pass, self._left):
             self._batches.pop(each, None)
-        self._batches[of_pass] = Rows(
-            source, start, start + sum(sizes[:rank]), sizes[rank] or 1, not sizes[rank], is_split
+        self._batches[batch.of_pass] = Rows(
+            batch.source, batch.start, batch.start + sum(sizes[:rank]), sizes[rank] or 1, not sizes[rank], is_split
         )
         self.has_begun = True
         self.watch()
 
-    def end_pass(self, of_pass: object, exhausted: bool) -> None:
+    def _end_pass(self, of_pass: object, exhausted: bool) -> None:
         """A script may still use the batch of a pass that it has left, as after `next(iter(loader))`."""
         self._batches.pop(of_pass if exhausted else self._left, None)
         self._left, self._mark = self._left if exhausted else of_pass, None

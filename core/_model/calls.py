@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +13,8 @@ from torch import Tensor, nn
 from core._contracts.accelerator import Accelerator
 from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
-from core._distributed.randomness import Randomness
-from core._distributed.shards import Shards
-from core._exact.exact import Exact
-from core._model.draws import run_in_set_up
-from core._model.marker import StepMarker
+from core._model.context import Context
+from core._model.draws import DrawWhole
 from core._model.placement import in_layout
 from core._model.precision import Casts
 from core._utils.trees import find_copies, flatten, map_tree, move_tree, write_back
@@ -26,56 +23,42 @@ from core._utils.trees import find_copies, flatten, map_tree, move_tree, write_b
 class Calls:
     """Takes inputs to the device and the precision, and outputs back to float32."""
 
-    def __init__(
-        self,
-        shards: Shards,
-        strategy: Strategy,
-        precision: Precision,
-        casts: Casts,
-        randomness: Randomness,
-        marker: StepMarker,
-        exact: Exact | None,
-    ) -> None:
-        self.precision, self.casts, kind = precision, casts, type(precision)
+    def __init__(self, context: Context) -> None:
+        strategy, precision = context.groups.world.strategy, context.precision
+        self.precision, self.casts, kind = precision, Casts.of(precision), type(precision)
         self._autocasts = bool(precision.autocast_dtype) or kind.autocast is not Precision.autocast
         self._wraps = self._autocasts or kind.convert_output is not Precision.convert_output
         self.layout = getattr(torch, strategy.config.memory_format) if strategy.config.memory_format else None
         self._accelerator, self._device = strategy.accelerator, strategy.device
         self._place: Callable[[Tensor], Tensor] = strategy.place_batch
         self._wrap_method = strategy.wrap_method
-        self._shards, self._randomness, self._marker = shards, randomness, marker
-        self.exact, self._lazy = exact, strategy.accelerator.lazy
+        self._shards, self._randomness, self._marker = context.models.shards, context.randomness, context.marker
+        self.exact, self._events, self._lazy = context.exact, context.events, strategy.accelerator.lazy
         self._attends = self._lazy or strategy.environment.world_size > 1
         self._converts = bool(precision.dtype or self.layout) or kind.convert_input is not Precision.convert_input
         self._moves = strategy.device.type != "cpu"
         self.moves_batches = (
             self._moves or self.layout is not None or type(strategy).place_batch is not Strategy.place_batch
         )
-        self.follows_steps = self._lazy or self._autocasts or exact is not None
         self.is_closed = False
-        # The layers above listen here.
-        self.on_inputs: Callable[[Any], None] | None = None
-        self.on_zero_grad: Callable[[nn.Module], None] | None = None
+        context.events.stepped.append(self._after_step)
 
     def close(self) -> None:
         """The models are back on the CPU, and stay usable there. Sharded ones stay where they are."""
-        self.on_inputs = self.on_zero_grad = self.exact = None
-        self._randomness.shared, self.is_closed = False, True
+        self._events.clear()
+        self.exact, self._randomness.shared, self.is_closed = None, False, True
         if not self._shards.in_use:
             self._accelerator, self._device = Accelerator(), torch.device("cpu")
             self._place, self._lazy, self.precision.accelerator = Tensor.cpu, False, self._accelerator
 
-    def stepped(self) -> None:
+    def _after_step(self, *_: object) -> None:
         if self._lazy:
             self._marker.stepped()
-        if self.exact:
-            self.exact.stepped()
         if self._autocasts:  # an enclosing autocast holds casts of the old weights
             torch.clear_autocast_cache()
 
     def zeroed(self, model: nn.Module) -> None:
-        if self.on_zero_grad:
-            self.on_zero_grad(model)
+        self._events.zeroed(model)
 
     def to_device(self, tree: Any) -> Any:
         return move_tree(tree, self._move, self._device)
@@ -105,20 +88,24 @@ class Calls:
         in_set_up = not torch.compiler.is_compiling() and is_early and name != "forward"
         if not in_set_up or any(isinstance(leaf, Tensor) for leaf in flatten((args, kwargs))):
             return self.call(model, method, args, kwargs)
-        run = functools.partial(self.call, model, method, args, kwargs, parts=False)
-        return run_in_set_up(run, name, model, self._randomness, self._shards) if self._randomness.shared else run()
+        # It may be giving the weights their values, as `init_weights()` does, so the ranks go on drawing alike.
+        with DrawWhole(self._shards) if self._shards.in_use else nullcontext():
+            return self._convert_and_run(method, args, kwargs)
 
-    def call(self, model: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, parts: bool = True) -> Any:
-        """A method that may be giving the weights their values `parts` no random streams."""
-        if self.exact and parts:
+    def call(self, model: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.exact:
             function = functools.partial(self.exact.call, model, function)
-        if self._attends and not torch.compiler.is_compiling():
-            if parts:
-                self._randomness.part()
-            if self._lazy:
-                self._marker.before_call()
-            if self.on_inputs:
-                self.on_inputs((args, kwargs))
+        if not self._attends or torch.compiler.is_compiling():
+            return self._convert_and_run(function, args, kwargs)
+        self._events.calling(model)
+        self._randomness.split_streams()
+        if self._lazy:
+            self._marker.before_call()
+        result = self._convert_and_run(function, args, kwargs)
+        self._events.called((args, kwargs), result)
+        return result
+
+    def _convert_and_run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._converts and (not self._moves or self._are_placed(args, kwargs)):
             return self._run(function, args, kwargs) if self._wraps else function(*args, **kwargs)
         given = inputs = args, kwargs

@@ -28,7 +28,7 @@ class Models:
         # With its shards, by their place: between a forward and its backward a model shows whole stand-ins for them.
         self._models: weakref.WeakKeyDictionary[nn.Module, dict[tuple[int, str], Tensor]] = weakref.WeakKeyDictionary()
         self._optimized = TensorMap[None]()
-        self._pinned: list[object] = []
+        self._pinned: dict[int, object] = {}
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[nn.Module]:
@@ -44,16 +44,18 @@ class Models:
             for name, parameter in compat.own_parameters(module).items()
             if parameter is not None and self.shards.is_sharded(parameter)
         }
-        self._pin()
+        self._pin([model])
 
     def add_parameters(self, parameters: Iterable[Tensor], replace: bool = False) -> None:
         """Parameters that train whether or not a model holds them, such as a learnt temperature."""
         added = list(parameters)
         if replace:
             self._optimized.clear()
+            self._pinned.clear()
+            self._pin(self._models)
         for parameter in added:
             self._optimized[parameter] = None
-        self._pin()
+        self._pin(added)
 
     def optimized(self) -> list[Tensor]:
         return self._optimized.tensors()
@@ -93,12 +95,8 @@ class Models:
             if name not in compat.non_persistent_buffers(module)
         ]
 
-    def sync_buffers(self) -> None:
-        # Through `data`, or autograd would refuse a backward that is still to come, as in a GAN.
-        self._comm.broadcast_into([each.data for each in self.synced_buffers(self.modules())])
-
-    def _pin(self) -> None:
-        self._pinned = [*self._models, *self._optimized.tensors()] if self._comm.world_size > 1 else []
+    def _pin(self, added: Iterable[object]) -> None:
+        self._pinned.update((id(each), each) for each in added if self._comm.world_size > 1)
 
     def release_dropped(self) -> None:
         """Forget what the script no longer holds. It is a collective."""

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from core._contracts.errors import CoreError, log
-from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._model.calls import Calls
+from core._model.context import Context
 from core._model.materializer import Materializer
-from core._model.models import Models
 from core._model.placement import Placement, move_loose, parameters_of
 from core._model.precision import Casts
 from core._model.same_data import SameData
@@ -25,12 +24,25 @@ from core._utils.references import TensorMap
 
 
 class Preparation:
-    def __init__(self, comm: Communicator, models: Models, calls: Calls, same_data: SameData | None) -> None:
+    def __init__(self, context: Context, calls: Calls, same_data: SameData | None) -> None:
+        comm, models = context.groups.world, context.models
         self._comm, self._models, self._calls, self._same_data = comm, models, calls, same_data
         self._strategy, self._shards = comm.strategy, models.shards
         self.placement = Placement()
         self._plans: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # as the user gave them
         self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
+        if comm.world_size > 1:
+            context.events.calling.append(self._before_call)
+
+    def _before_call(self, model: nn.Module) -> None:
+        """Give a layer that has been put in since `prepare` rank 0's values before it is first trained."""
+        if torch.is_grad_enabled() and model in self._models and self._new_in(model):
+            self.prepare_new_layers()
+
+    def _new_in(self, model: nn.Module) -> set[int]:
+        """Find the ids of the parameters that nothing has prepared. `functional_call` puts in other tensors."""
+        parameters = self._models.parameters_in(model)
+        return {id(each) for each in parameters if each not in self._placed and isinstance(each, nn.Parameter)}
 
     def note_plan(self, plan: Any, models: list[nn.Module]) -> None:
         """A model is split once. The same plan may come again, with a layer that has been put in since."""
@@ -124,7 +136,7 @@ class Preparation:
     def prepare_new_layers(self) -> None:
         """Prepare what has been put into the prepared models since. It stays whole in a sharded model."""
         for model in self._models:
-            new = {id(each) for each in self._models.parameters_in(model) if each not in self._placed}
+            new = self._new_in(model)
             for module in model.modules() if new else ():  # the outermost come first
                 inside = set(map(id, module.parameters()))
                 if inside and inside <= new:
@@ -138,7 +150,8 @@ class Preparation:
             self._place_alone([each for each in model.parameters() if id(each) in new], type(model).__name__)
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        self.prepare_new_layers()
+        if any(self.placement.current(each) not in self._placed for each in parameters_of(optimizer)):
+            self.prepare_new_layers()
         self.follow(optimizer)
         self._place_alone(parameters_of(optimizer), type(optimizer).__name__)
         self.follow(optimizer)

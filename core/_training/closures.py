@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from attrs import define, field
 from torch import Tensor
 
-from core._contracts.errors import warn
+from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.reductions import weighted_means
-from core._training.scaling import SMALLEST_SCALE, LossScale
-from core._training.sets import Members
+from core._training.gradients import Gradients
 
 Closure = Callable[[], Any]
 
@@ -20,48 +20,45 @@ class Overflow(Exception):
     """Leaves `optimizer.step` from inside its closure, before it has changed anything."""
 
 
+@define
 class GlobalClosure:
-    """It leaves the gradients settled and returns the loss of all ranks, so that a line search takes one path."""
+    """Leaves the gradients settled and returns the loss of all ranks, so that a line search takes one path.
 
-    def __init__(
-        self,
-        closure: Closure,
-        settle: Callable[[], bool],
-        own: Members,
-        comm: Communicator,
-        scale: LossScale | None,
-        may_have_moved: bool,
-    ) -> None:
-        self._closure, self._settle, self._own, self._comm, self._scale = closure, settle, own, comm, scale
-        self._may_have_moved = may_have_moved  # the optimizer has had gradients to change the weights with
-        self._weights: list[float] = []
-        self._count: float | Tensor | None = None
+    Attributes:
+        may_have_moved: The optimizer has had gradients to change the weights with.
+        weights: What each backward inside has weighed this rank by, and whether that is a count.
+    """
 
-    def weigh(self, weight: float | Tensor, counted: bool) -> None:
-        """Called by each backward inside."""
-        if counted:
-            self._count = weight if self._count is None else self._count + weight
-        else:
-            self._weights.append(float(weight))
+    closure: Closure
+    parameters: list[Tensor]
+    gradients: Gradients
+    comm: Communicator
+    may_have_moved: bool
+    weights: list[tuple[float | Tensor, bool]] = field(factory=list)
 
     def __call__(self) -> Any:
+        scale = self.gradients.loss_scale
         while True:
-            self._weights, self._count = [], None
-            loss = self._closure()
-            overflowed = self._settle()
-            if loss is not None and len(set(self._weights)) > 1:
-                warn(
-                    "This closure runs over batches that are not split alike among the ranks, so the mean of its loss "
-                    "is not one process's. Give each rt.backward a count=, and return the mean over those counts."
-                )
-            if loss is not None and self._comm.world_size > 1:
-                weight = [1.0, *self._weights][-1] if self._count is None else self._count
-                (loss,) = weighted_means(self._comm, [loss], weight, of_nothing=0.0)
-            if overflowed and not self._may_have_moved:
+            self.weights, used = [], scale and scale.value
+            loss = self.closure()
+            overflowed = self.gradients.settle(self.parameters, may_wait=False)
+            if loss is not None and self.comm.world_size > 1:
+                (loss,) = weighted_means(self.comm, [loss], self._weight(), of_nothing=0.0)
+            if overflowed and not self.may_have_moved:
                 raise Overflow(loss)
-            self._may_have_moved = True
-            if not overflowed or not self._scale or self._scale.value in (SMALLEST_SCALE, self._scale.used):
+            self.may_have_moved = True
+            if not overflowed or not scale or scale.value == used:
                 return loss
             # It is too late to skip the step, so try again with the lowered scale.
-            for parameter in (each for members in self._own.values() for each in members):
+            for parameter in self.parameters:
                 parameter.grad = None
+
+    def _weight(self) -> float | Tensor:
+        if counts := [weight for weight, is_count in self.weights if is_count]:
+            return sum(counts)
+        if len(self.weights) > 1 and len({float(weight) for weight, _ in self.weights}) > 1:
+            raise CoreError(
+                "This closure runs over batches that are not split alike among the ranks, so the mean of its loss "
+                "would not be one process's. Give each rt.backward a count=, and return the mean over those counts."
+            )
+        return self.weights[0][0] if self.weights else 1.0

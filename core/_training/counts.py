@@ -9,13 +9,13 @@ The counts are tensors on the device, and nothing here reads one.
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
-from attrs import define, field
+from attrs import frozen
 from torch import Tensor
 
 from core._contracts.errors import CoreError
@@ -23,51 +23,41 @@ from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards, gradients_of
 from core._utils.graphs import nodes_of
 
+if TYPE_CHECKING:
+    from core._training.states import GradientSet, Members
+
 _LIMIT = 2**40
 _CURE = "Give the number of samples or tokens that the loss is the mean of, such as (labels != -100).sum()."
 
 
-@define(eq=False)
+@frozen(eq=False)
 class Count:
-    """What has been counted into one set's gradients.
-
-    Attributes:
-        calls: How many counted calls there were. Sets with equally many have the same total.
-        closed: A call without a count has been added.
-        edited: The script has written to the gradients.
-        base: By the id of the parameter, a gradient that is no part of the mean.
-    """
+    """What has been counted into one set's gradients. It `is_closed` once anything else has changed them."""
 
     shared: Tensor
     local: Tensor
-    calls: float = 0
-    closed: bool = False
-    edited: bool = False
-    base: dict[int, Tensor] = field(factory=dict)
-
-    def record(self) -> dict[str, int]:
-        """For a checkpoint, which holds the base beside the gradients."""
-        return {"shared": int(self.shared), "local": int(self.local), "closed": self.closed, "edited": self.edited}
-
-    def copy(self) -> Count:
-        return attrs.evolve(self, base={key: each.clone() for key, each in self.base.items()})
-
-
-Counted = Sequence[tuple[Count | None, list[Tensor]]]
+    is_closed: bool = False
 
 
 class Counter:
-    """The arithmetic, among the ranks that average gradients. Totals are in units of 1 / ranks, so they are whole."""
+    """Does the arithmetic among the ranks that average gradients. Totals are in units of 1 / ranks, so they are whole.
+
+    Attributes:
+        base: By the id of the parameter, the gradient that was there before its first counted call.
+        is_local: The ranks have counted apart, inside `no_sync`, so their gradients are means over different totals.
+    """
 
     def __init__(self, comm: Communicator, shards: Shards) -> None:
         self._comm, self._shards = comm, shards
         self._invalid: Tensor | None = None
+        self.base: dict[int, Tensor] = {}
+        self.is_local = False
 
     def number(self, value: int) -> Tensor:
         return self._comm.strategy.accelerator.transfer(torch.tensor(value, device="cpu"), self._comm.device)
 
     def accept(self, count: Any, may_wait: bool) -> int | Tensor:
-        """A whole number. Unless we `may_wait` for the device, one that lies there is judged by a later `check`."""
+        """Check that `count` is a whole number. Unless we `may_wait`, one on the device is left to `check`."""
         is_single = hasattr(count, "item") and count.reshape(-1).shape == (1,)
         is_there = is_single and isinstance(count, Tensor) and count.device == self._comm.device
         if is_there and not may_wait and count.dtype != torch.bool and not count.is_complex():
@@ -86,76 +76,58 @@ class Counter:
             raise CoreError(f"A count= of one of the last steps was negative or no whole number. {_CURE}")
 
     def open(self, leftovers: list[Tensor]) -> Count:
-        """Start to count into gradients. Those of the parameters `leftovers` are there already."""
-        count = Count(zero := self.number(0), zero)
-        self.keep_apart(count, leftovers)
-        return count
+        """Start to count into a set. The gradients of the parameters `leftovers` are no part of the mean."""
+        self.base |= {id(each): each.grad.detach().clone() for each in leftovers if each.grad is not None}
+        return Count(zero := self.number(0), zero)
 
-    def keep_apart(self, count: Count, parameters: list[Tensor]) -> None:
-        count.base |= {id(each): each.grad.detach().clone() for each in parameters if each.grad is not None}
+    def add(self, sets: Members, count: int | Tensor) -> tuple[Tensor, dict[GradientSet, Tensor]]:
+        """Make room in the gradients for one more counted loss.
 
-    @contextmanager
-    def adding(self, sets: Counted, stepped: Sequence[int], number: Tensor, exchange: bool) -> Iterator[Tensor]:
-        """Around one counted backward. Yields the weight of its loss. `stepped` says which sets have an optimizer."""
-        before = self._totals(sets)
-        for count, _ in sets:
-            assert count is not None
-            count.local, count.calls = count.local + number, count.calls + 1
-        after = self._exchange(sets) if exchange else self._totals(sets)
-        # One backward has one weight, so sets with different totals share a unit while it runs.
-        dtype = _ratio_dtype(sets)
-        unit = torch.stack([after[at] for at in stepped or range(len(sets))]).max().clamp(min=1).to(dtype)
-        first, *others = [count.calls for count, parameters in sets if count and parameters] or [0]
-        alike = all(calls == first for calls in others)
-        during = None if alike else torch.where(after > 0, after.to(dtype) / unit, 1)
-        self._rescale(sets, before.to(dtype) / unit, during)
-        try:
-            yield (number * self._comm.world_size).to(dtype) / unit
-        finally:
-            for at, (_, parameters) in enumerate(sets if during is not None else ()):
-                assert during is not None
-                self._shards.multiply(gradients_of(parameters), 1 / during[at])
+        Returns:
+            The weight of that loss. Sets that step at different times need different weights, so it also returns, for
+            each other set, by how much this one is too large.
+        """
+        number, before = count if isinstance(count, Tensor) else self.number(count), self._totals(sets)
+        for each in sets:
+            assert each.count is not None
+            each.count = attrs.evolve(each.count, local=each.count.local + number)
+        after = self._shrink(sets, before)
+        totals = dict(zip(sets, after.clamp(min=1), strict=True))
+        unit = totals.pop(max(sets, key=lambda each: bool(each.optimizers)))
+        excess = {each: _ratio(total, unit, sets) for each, total in totals.items()}
+        return _ratio(number * self._comm.world_size, unit, sets), excess
 
-    def share(self, sets: Counted) -> None:
+    def share(self, sets: Members) -> None:
         """Weigh the ranks' gradients so that their plain mean is the mean over all that they have counted."""
-        before, dtype = self._totals(sets), _ratio_dtype(sets)
-        after = self._exchange(sets)
-        self._rescale(sets, torch.where(after > 0, before.to(dtype) / after.clamp(min=1).to(dtype), 1), None)
+        if self.is_local:
+            self.is_local = False
+            self._shrink(sets, self._totals(sets))
 
-    def _totals(self, sets: Counted) -> Tensor:
-        ranks = self._comm.world_size
-        return torch.stack([count.shared + count.local * ranks if count else self.number(0) for count, _ in sets])
-
-    def _exchange(self, sets: Counted) -> Tensor:
-        totals = self._comm.reduce(self._totals(sets), "sum", None) // self._comm.world_size
-        for (count, _), total in zip(sets, totals.unbind(), strict=True):
-            if count:
-                count.shared, count.local = total, torch.zeros_like(total)
-        return totals
+    def _totals(self, sets: Members) -> Tensor:
+        ranks, counts = self._comm.world_size, [each.count for each in sets]
+        return torch.stack([each.shared + each.local * ranks if each else self.number(0) for each in counts])
 
     @torch.no_grad()
-    def _rescale(self, sets: Counted, of_mean: Tensor, of_base: Tensor | None) -> None:
-        local = self._shards.local
-        for at, (count, parameters) in enumerate(sets):
-            if count is None:
-                continue
-            based = [
-                pair
-                for each in (parameters if count.base else ())
-                if each.grad is not None and id(each) in count.base
-                for pair in zip(local([each.grad]), local([count.base[id(each)]]), strict=True)
-            ]
-            for gradient, base in based:
-                gradient.sub_(base)
-            self._shards.multiply(gradients_of(parameters), of_mean[at])
-            for gradient, base in based:
-                gradient.add_(base if of_base is None else base * of_base[at])
+    def _shrink(self, sets: Members, before: Tensor) -> Tensor:
+        """Turn means over the totals `before` into parts of means over the new totals, which it returns."""
+        totals = self._totals(sets)
+        if not self.is_local:
+            totals = self._comm.reduce(totals, "sum", None) // self._comm.world_size
+        for (each, members), total, kept in zip(sets.items(), totals, _ratio(before, totals, sets), strict=True):
+            if each.count and not self.is_local:
+                each.count = attrs.evolve(each.count, shared=total, local=torch.zeros_like(total))
+            self._shards.multiply(gradients_of(members), kept)
+            based = [parameter for parameter in members if id(parameter) in self.base]
+            bases = self._shards.local(self.base[id(parameter)] for parameter in based)
+            for gradient, base in zip(self._shards.local(gradients_of(based)), bases, strict=True):
+                gradient.add_(base * (1 - kept).to(base.device))
+        return totals
 
 
-def _ratio_dtype(sets: Counted) -> torch.dtype:
-    """Not every device has float64."""
-    dtypes = {each.dtype for _, parameters in sets for each in parameters}
-    return torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
+def _ratio(part: Tensor, whole: Tensor, sets: Members) -> Tensor:
+    """Divide two totals, with 1 where `whole` is 0. Not every device has float64, so only such weights get it."""
+    is_wide = any(each.dtype in (torch.float64, torch.complex128) for members in sets.values() for each in members)
+    return torch.where(whole > 0, part.to(torch.float64 if is_wide else torch.float32) / whole, 1)
 
 
 @contextmanager

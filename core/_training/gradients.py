@@ -1,387 +1,329 @@
-"""The one owner of the gradients' state. Backward, clipping, the step and checkpoints all go through it."""
+"""The one owner of the gradients' state. Backward, clipping, the step and checkpoints all go through it.
+
+When a backward outside `no_sync` returns, `.grad` holds what one process would hold: reduced and unscaled. So the
+script may read it and edit it with torch's own functions. docs/architecture.md has the table of the stages.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._data.tracker import BatchTracker
-from core._distributed.layout import Groups
-from core._distributed.shards import clip_factor, gradients_of
-from core._model.models import Models
+from core._distributed.shards import gradients_of
+from core._model.context import Context
 from core._model.precision import HALVES
-from core._training.counts import Count, Counter, only_finite
-from core._training.reducer import GradientReducer, Owners
+from core._training.counts import Counter, only_finite
+from core._training.means import WeightedMeans
+from core._training.reducer import GradientReducer
 from core._training.scaling import LossScale
-from core._training.sets import GradientSet, Members, Sets, Stage, stamps_of
-from core._utils.checksums import is_due
+from core._training.states import GradientSet, Members, Stage, States
+from core._utils.checksums import checksum, is_due
 from core._utils.graphs import nodes_of
 
-_EMPTY = Stage.EMPTY  # looking up an enum's member takes as long as a call
+_CLOSED = (
+    "Since the last step, clipping, an edit or a backward without count= has come between two calls that have a "
+    "count. So their mean cannot be kept exact. Make that change before the first counted "
+    "call, or after the last. If it was zero_grad, pass the optimizer to prepare."
+)
+_EDITED_LOCALLY = (
+    "The gradients were changed before they were averaged over the ranks, as after a backward inside no_sync, so the "
+    "change saw only this rank's part. Make the last backward with rt.backward, outside no_sync. To clip, "
+    "rt.clip_grad_norm works anywhere."
+)
+_EDITED_APART = (
+    "The ranks have changed their averaged gradients differently, as by adding noise or a gradient of their own. "
+    "Draw such noise from a torch.Generator that is seeded alike on all ranks. Average anything else with rt.mean "
+    "before you add it, or add its loss to a backward."
+)
+_ASSIGNED_UNEVENLY = (
+    "Each rank has assigned gradients of its own, which would weigh the ranks equally, but this loader splits a batch "
+    "unevenly. Average them with rt.mean before you assign them, or set drop_last=True."
+)
 
 
 class Gradients:
-    """Moves each set through its stages.
+    """Every operation first looks at what the script has done to the gradients since the last one.
 
-    Every operation first looks at what the script has done to the gradients since the last one. What a rank sees there
-    is its own, so the ranks compare it before it leads to a collective.
+    What a rank sees there is its own, so the ranks exchange it before it leads to a collective.
+
+    Attributes:
+        is_idle: There is one rank, no loss scale and no count so far, so the gradients are torch's business alone.
     """
 
-    def __init__(self, groups: Groups, models: Models, tracker: BatchTracker, first_scale: float | None) -> None:
-        self._groups, comm = groups, groups.model
-        self._comm, self._models, self._tracker, self._shards = comm, models, tracker, models.shards
-        self._lazy = comm.strategy.accelerator.lazy
+    def __init__(self, context: Context, tracker: BatchTracker) -> None:
+        groups, models, first_scale = context.groups, context.models, context.precision.loss_scale
+        self._groups, self._comm, self._models, self._shards = groups, groups.model, models, models.shards
+        self._tracker, self._lazy = tracker, groups.world.strategy.accelerator.lazy
+        self.states, self.counter = States(models.shards), Counter(groups.gradients, models.shards)
         self.loss_scale = LossScale(first_scale) if first_scale else None
-        self.reducer = (
-            GradientReducer(groups.gradients, models, self._after_plain_backward) if comm.world_size > 1 else None
-        )
-        self.counter = Counter(groups.gradients, models.shards)
-        self.counts = False  # the script uses `count=`
-        self.unshared = False  # the ranks' gradients are means over different counts
-        self.sets = Sets()
-        self._overflowed = False  # a step has been skipped since the latest backward
-        self._clipped: Tensor | None = None  # on the device: whether clipping has seen an overflow since then
-        self._has_seen_edits = False
-        self._may_weigh_shards, self._weighed = self._shards.in_use and groups.gradients.world_size > 1, 0
-        self._told: set[str] = set()
+        self.reducer = GradientReducer(groups.gradients, models, self._after_plain_backward)
+        self._means = WeightedMeans(groups.gradients, models.shards)
+        self.is_idle = groups.world.world_size == 1 and not first_scale
+        self._has_reweighed = False  # a counted call since the last step has changed the weight of earlier ones
+        self._edits = 0  # how often averaged gradients have been found edited
+        self._checksums = dict.fromkeys((_EDITED_APART, _ASSIGNED_UNEVENLY), 0)  # of what has to be equal on all ranks
+        self._dropped: list[Tensor] = []  # the overflow flags of gradients that were zeroed without a step
 
-    @property
-    def _last_scale(self) -> float:
-        return (self.loss_scale and self.loss_scale.used) or 1.0
-
-    def take_in(self, parameters: list[Tensor]) -> None:
-        """Parameters of which we hear only now, when they may have their gradients."""
-        known = set(map(id, self._models.parameters()))
-        new = [each for each in parameters if id(each) not in known and each.grad is not None]
-        if self.counts or self.loss_scale:
-            self.survey()  # a new set takes over the history of others, which has to be up to date
-        if new and (self.counts or self.loss_scale):
-            rest, count = self.sets.rest, self.sets.rest.count
-            self._shards.multiply(gradients_of(new), rest.scale / self._last_scale)
-            rest.stamps = rest.stamps | stamps_of(new, self._shards)
-            rest.stage = Stage.LOCAL
-            was_reweighed = count and (count.calls > 1 or count.closed or self.unshared)
-            if was_reweighed or (self.loss_scale and self._has_seen_edits):
-                self._tell(
-                    "A parameter that is in no prepared model got its gradient before its optimizer was known, so at "
-                    "this step it is not weighed or unscaled as the others are. Pass the optimizer to prepare."
-                )
-        self._models.add_parameters(parameters)
-
-    def survey(self, owners: Owners | None = None, may_wait: bool = False) -> Members:
-        """All sets with their members, in an order that the ranks share, once the script's changes have been seen."""
-        owners = self._models.by_owner() if owners is None else owners
-        sets = {self.sets.rest: [], **self.sets.grouped(each for parameters in owners.values() for each in parameters)}
-        for one, members in sets.items():
-            if changed := one.changed(members, self._shards):
-                self._notice(one, members, changed, may_wait)
+    def survey(self, finds_zeros: bool = False) -> Members:
+        """Take in the script's changes, and return all sets with their members, in an order that the ranks share."""
+        sets = self.states.grouped(self._models.parameters())
+        for gradient_set, members in sets.items():
+            if changed := list(filter(self.states.has_changed, members)):
+                # Only the numbers tell `grad.zero_()` from other edits. They are read where the difference matters.
+                matters = gradient_set.count or gradient_set.overflow is not None or self._in(members, Stage.LOCAL)
+                if not gradients_of(changed) or ((matters or finds_zeros) and not self._has_numbers(changed)):
+                    self.zeroed(changed, members)
+                else:
+                    self._take_edit(gradient_set, changed)
         return sets
 
-    def _notice(self, one: GradientSet, members: list[Tensor], changed: list[Tensor], may_wait: bool) -> None:
-        """The script has assigned, edited or removed gradients, or run a backward of its own."""
-        assigned = [each for each in changed if id(each) not in one.stamps]
-        edited = gradients_of(each for each in changed if id(each) in one.stamps)
-        # Only the numbers tell `grad.zero_()` from other edits. They are read where the difference matters.
-        is_scaled = one.scale * one.dropped_scale != 1 or one.overflow is not None
-        matters = may_wait or one.count or is_scaled or (self.counts and self.sets.has_several())
-        is_edited = bool(edited) and (not matters or bool(self._shards.largest(edited)))
-        if matters and any(map(self._shards.is_sharded, edited)):  # this rank's boxes may be empty, or zero by chance
-            [is_edited] = self._comm.on_any_rank([is_edited])
-        if not assigned and not is_edited and not gradients_of(set(members) - set(changed)):
-            one.empty(zeroed=True)
-        else:
-            one.stage, one.zeroed, self._has_seen_edits = Stage.LOCAL, False, True
-            self._shards.multiply(gradients_of(assigned), one.scale)
-            # What replaces scaled gradients before a step is taken to be made from them, as with torch's GradScaler.
-            replaces_scaled = one.dropped_scale != 1
-            one.scale, one.dropped_scale = one.scale * one.dropped_scale, 1.0
-            if assigned and self.reducer:
-                self._tracker.unweighted(unless_trained=True)
-            if replaces_scaled or (is_edited and one.scale != 1):
-                self._tell(
-                    "The gradients were changed while they carried the loss scale of 16-mixed, as by torch's own "
-                    "clipping or backward. Use rt.clip_grad_norm, which unscales them first, and rt.backward."
-                )
-            if one.count:
-                one.count.edited |= len(assigned) < len(changed)
-                self.counter.keep_apart(one.count, assigned)
-        one.stamp(members, self._shards)
+    def _in(self, parameters: Iterable[Tensor], *stages: Stage) -> list[Tensor]:
+        return [each for each in parameters if self.states.stage(each) in stages]
 
-    def zeroed(self, parameters: Iterable[Tensor]) -> None:
-        """`zero_grad` was called. A rank may do that alone, so it splits no set."""
-        for one, members in self.sets.grouped(parameters).items():
-            if len(members) == (one.size or len(self.sets.grouped(self._models.parameters()).get(one, ()))):
-                one.empty(zeroed=True)
-                one.stamp(members, self._shards)
+    def _has_numbers(self, parameters: list[Tensor]) -> bool:
+        """Whether a gradient is not zero. This rank's shards alone may be empty, or zero by chance."""
+        largest = self._shards.largest(gradients := gradients_of(parameters)).reshape(1).float()
+        is_sharded = any(map(self._shards.is_sharded, gradients))
+        return bool(self._comm.reduce(largest.to(self._comm.device), "sum", None) if is_sharded else largest)
+
+    def _take_edit(self, gradient_set: GradientSet, changed: list[Tensor]) -> None:
+        """What a backward has made is edited, and has to stay equal. Anything else is assigned, and gets averaged."""
+        edited = [each for each in changed if id(each) in self.reducer.reached]
+        if self.states.is_stepped(gradient_set) and (self.counter.is_local or self._in(edited, Stage.LOCAL)):
+            raise CoreError(_EDITED_LOCALLY)
+        self._edits += bool(edited)
+        if (is_due(self._edits) if edited else self._tracker.expects_uneven) and not self._lazy:
+            whole = [each for each in gradients_of(changed) if not self._shards.is_sharded(each)]
+            fault = _EDITED_APART if edited else _ASSIGNED_UNEVENLY
+            self._checksums[fault] = hash((self._checksums[fault], *(int(checksum(each)) for each in whole)))
+        self._close_count(gradient_set)
+        self.states.stamp(changed, Stage.REDUCED if edited else Stage.LOCAL)
+
+    def _close_count(self, gradient_set: GradientSet) -> None:
+        gradient_set.count = gradient_set.count and attrs.evolve(gradient_set.count, is_closed=True)
+
+    def zeroed(self, parameters: list[Tensor], others: Sequence[Tensor] = ()) -> None:
+        """Note that gradients were zeroed. A set starts anew if neither these nor its `others` have any left."""
+        local = self._in(parameters, Stage.LOCAL)
+        self._forget(parameters, Stage.EMPTY)
+        for gradient_set in () if self.is_idle else self.states.grouped(parameters):
+            if gradient_set.count or gradient_set.overflow is not None:
+                members = others or self.states.grouped(self._models.parameters()).get(gradient_set, [])
+                if not self._in(members, Stage.LOCAL, Stage.REDUCED):
+                    self._dropped += [] if gradient_set.overflow is None else [gradient_set.overflow]
+                    gradient_set.count = gradient_set.overflow = None
+        if self._comm.world_size > 1:
+            self.states.stamp(local, Stage.LOCAL)  # this rank may have zeros where another has None
+
+    def _forget(self, parameters: list[Tensor], stage: Stage) -> None:
+        self.states.stamp(parameters, stage)
+        self.reducer.reached.difference_update(map(id, parameters))
+        for parameter in parameters if self.counter.base else ():
+            self.counter.base.pop(id(parameter), None)
+
+    def take_in(self, parameters: list[Tensor]) -> None:
+        """Add parameters that may be in no prepared model, and may have gradients already."""
+        new = [each for each in parameters if each.grad is not None and each not in self.states.set_of]
+        known = set(map(id, self._models.parameters())) if new else set()
+        if (new := [each for each in new if id(each) not in known]) and self._has_reweighed:
+            raise CoreError(
+                "A parameter that is in no prepared model got gradients from calls with count= before its optimizer "
+                "was known, so they are not weighed as the others are. Pass the optimizer to prepare."
+            )
+        self.states.stamp(new, Stage.LOCAL)
+        self._models.add_parameters(parameters)
 
     def backward(self, loss: Tensor, count: int | Tensor | None, kwargs: Mapping[str, Any]) -> float | Tensor:
-        """Add a loss's gradients. Returns this rank's weight in the loss's mean over the ranks."""
-        reducer, owners = self.reducer, self._models.by_owner()
-        is_silent = not reducer or reducer.is_silent(owners)
-        if not is_silent:
+        """Add a loss's gradients. Returns this rank's weight in the loss's mean over the ranks, or its count."""
+        if may_exchange := self._comm.world_size > 1 and not self.reducer.pauses:
             self._comm.announce("backward", **({} if count is None else {"count": Ellipsis}))
-        weight = self._tracker.weight(bool(reducer and not reducer.is_paused), count is not None)
-        is_first_count = count is not None and not self.counts
-        self.counts |= is_first_count
-        sets = self.survey(owners)
-        if is_first_count and self.sets.has_several():
-            self._find_zeros(sets)
-        self._scale(sets)
-        if count is None:
-            self._share(sets)
-            for one in sets:
-                if one.count:
-                    one.count.closed = True
-            self._run(loss, weight, kwargs, owners, sets)
-        else:
-            count = count if weight else 0
-            self._open_counts(sets)
-            number = count if isinstance(count, Tensor) else self.counter.number(count)
-            counted, stepped = [(one.count, sets[one]) for one in sets], [at for at, one in enumerate(sets) if one.size]
-            self.unshared = is_silent and reducer is not None and not self._groups.mixes_gradients
-            with self.counter.adding(counted, stepped, number, not self.unshared) as share, only_finite(loss, count):
-                self._run(loss, share, kwargs, owners, sets)
-        self._mark(sets, is_local=bool(reducer and reducer.is_paused))
-        return weight if count is None else count
-
-    def _find_zeros(self, sets: Members) -> None:
-        """Until counts are used, nothing follows which of the zeroed sets a backward reaches."""
-        filled = [bool(self._shards.largest(gradients_of(members))) for members in sets.values()]
-        for one, is_filled in zip(sets, self._comm.on_any_rank(filled) if self._shards.in_use else filled, strict=True):
-            one.zeroed = not is_filled
-
-    def _mark(self, sets: Members, is_local: bool) -> None:
-        for one, members in sets.items():
-            # The reducer passes over a parameter that has been frozen since it got its gradient.
-            missed = one.stage is Stage.LOCAL and gradients_of(each for each in members if not each.requires_grad)
-            one.stage = Stage.LOCAL if is_local or missed else Stage.REDUCED
-            one.stamp(members, self._shards)
-
-    def _run(
-        self, loss: Tensor, weight: float | Tensor, kwargs: Mapping[str, Any], owners: Owners, sets: Members
-    ) -> None:
-        if self._may_weigh_shards and (isinstance(weight, Tensor) or weight != 1):
-            self._look_for_shards(loss, sets)
-        factor = weight * self._last_scale
-        if isinstance(factor, Tensor) or factor != 1:
-            loss = loss.float() if loss.dtype in HALVES else loss
-            loss = loss * (factor.to(loss.device) if isinstance(factor, Tensor) else factor)
-        with self._zeros_aside(sets), nullcontext() if isinstance(weight, Tensor) else only_finite(loss, weight):
-            if self.reducer:
-                self.reducer.backward(loss, kwargs, owners, self.sets.by_parameter)
+        weight = self._tracker.weight_in_backward(loss, count, may_exchange)
+        self.is_idle, sets = False, self.survey()
+        with ExitStack() as stack:
+            if count is None:
+                factor: float | Tensor = weight
+                reported = self._weigh_uncounted(loss, weight, sets, stack)
+            else:
+                reported = count if weight else 0
+                factor = self._weigh_counted(reported, sets, stack)
+            stack.enter_context(only_finite(loss, weight if count is None else reported))
+            if self.loss_scale:
+                factor = factor * self._begin_scaling(self.loss_scale, loss, stack)
+            if isinstance(factor, Tensor) or factor != 1:
+                loss = loss.float() if loss.dtype in HALVES else loss
+                loss = loss * (factor.to(loss.device) if isinstance(factor, Tensor) else factor)
+            if self._comm.world_size > 1:
+                self.reducer.backward(loss, kwargs, self.states.set_of.by_id)
             else:
                 loss.backward(**kwargs)
+        self._after_backward(sets, is_reduced=not self.reducer.pauses)
+        return reported
 
-    def _look_for_shards(self, loss: Tensor, sets: Members) -> None:
-        """What a loss computes from this rank's shards gets this rank's weight, and no mean over the ranks follows."""
-        self._weighed += 1
-        if is_due(self._weighed):
-            shards = {id(each) for members in sets.values() for each in members if self._shards.is_sharded(each)}
-            if any(id(getattr(node, "variable", None)) in shards for node in nodes_of(loss)):
-                self._tell(
-                    "This loss has a term that is computed from the shards of a weight, such as a penalty on its size. "
-                    "Where the ranks have different numbers of samples, that term is weighed wrongly. Use the "
-                    "optimizer's weight decay, compute it in the layer's forward, or prepare it with plan='whole'."
-                )
+    def _weigh_uncounted(self, loss: Tensor, weight: float, sets: Members, stack: ExitStack) -> float | Tensor:
+        self.counter.share(sets)
+        for gradient_set in sets:
+            self._close_count(gradient_set)
+        if not self.reducer.has_peers:
+            return weight
+        if (own := stack.enter_context(self._means.weighing(loss, weight, not self.reducer.pauses))) is None:
+            self._tracker.check_rows()
+        return weight if own is None else own
+
+    def _weigh_counted(self, count: int | Tensor, sets: Members, stack: ExitStack) -> float | Tensor:
+        # Gradients that flow between the ranks during the backward need the weights of all of them before it.
+        self.counter.is_local = bool(self.reducer.pauses) and not (
+            self._groups.mixes_gradients or any(map(self._shards.is_sharded, self._models.parameters()))
+        )
+        earlier = [each.count for each in sets if each.count and self.states.is_stepped(each)]
+        if any(each.is_closed for each in earlier):
+            raise CoreError(_CLOSED)
+        self._has_reweighed |= self.counter.is_local or bool(earlier)
+        for each, members in sets.items():
+            each.count = each.count or self.counter.open(self._in(members, Stage.LOCAL, Stage.REDUCED, Stage.USED))
+        weight, excess = self.counter.add(sets, count) if sets else (1.0, {})
+        for each, factor in excess.items():
+            stack.enter_context(self._dividing(sets[each], factor))
+        return weight
+
+    def _begin_scaling(self, scale: LossScale, loss: Tensor, stack: ExitStack) -> float:
+        """Return the loss scale, and have it taken out of every gradient that the backward reaches."""
+        if not self.reducer.pauses:
+            self.judge_dropped_step()
+        leaves = (node.variable for node in nodes_of(loss) if hasattr(node, "variable"))
+        tensors = {id(each): each for each in (*self._models.parameters(), *leaves, *[loss] * loss.is_leaf)}
+        stack.enter_context(self._dividing(list(tensors.values()), scale.begin_round()))
+        return scale.value
 
     @contextmanager
-    def _zeros_aside(self, sets: Members) -> Iterator[None]:
-        """Find out which of the zeroed sets get gradients, whether `zero_grad` left them zeros or `None`."""
-        zeroed = [one for one in sets if one.zeroed]
-        matters = self.counts and self.sets.has_several()
-        aside = [(each, each.grad) for one in zeroed if matters for each in sets[one] if each.grad is not None]
-        for parameter, _ in aside:
-            parameter.grad = None
+    def _dividing(self, tensors: Sequence[Tensor], factor: float | Tensor) -> Iterator[None]:
+        """Divide what the backward inside adds to these tensors' gradients by `factor`."""
+        self._shards.multiply(gradients_of(tensors), factor)
         try:
             yield
         finally:
-            for one in zeroed:
-                one.zeroed = not gradients_of(sets[one])
-            for parameter, zeros in aside:
-                if parameter.grad is None:
-                    parameter.grad = zeros.zero_()  # it may be a view of a buffer that the strategy has used since
-
-    def _counts_that_matter(self, sets: Members) -> list[Count]:
-        """The gradients that no optimizer holds are never stepped, so their count never ends."""
-        return [one.count for one in sets if one.count and sets[one] and self.sets.is_stepped(one)]
-
-    def _open_counts(self, sets: Members) -> None:
-        if any(count.closed for count in self._counts_that_matter(sets)):
-            raise CoreError(
-                "Since the last step, a backward without count= has come between two that have one, so the mean cannot "
-                "be kept exact. Add that loss to a counted one, or make its call the first or the last before the step."
-            )
-        self._tell_of_edits(sets)
-        for one, members in sets.items():
-            one.count = one.count or self.counter.open([] if one.zeroed else members)
-
-    def _share(self, sets: Members) -> None:
-        if self.unshared:
-            self.unshared = False
-            self._tell_of_edits(sets)
-            self.counter.share([(one.count, members) for one, members in sets.items()])
-
-    def _tell_of_edits(self, sets: Members) -> None:
-        if any(count.edited for count in self._counts_that_matter(sets)):
-            self._tell(
-                "The gradients were changed by hand, or by loss.backward(), before their mean over count= was "
-                "complete, so the change is weighed along with them. Make it before the first counted call, or after "
-                "a last one that is outside no_sync. If it was zero_grad, pass the optimizer to prepare."
-            )
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            warn(message)
+            self._shards.separate(tensors)
+            self._shards.multiply(gradients_of(tensors), 1 / factor)
 
     def _after_plain_backward(self) -> None:
-        """`loss.backward()` ends with a reduction, as under DDP, so that torch's own clipping sees the mean."""
-        assert self.reducer is not None
-        sets = self.survey(owners := self._models.by_owner())
-        if self.unshared and not self.reducer.is_paused and self._counts_that_matter(sets):
+        """End `loss.backward()` with a reduction, as DDP does."""
+        self._tracker.check_unweighted()
+        if self.counter.is_local:
             raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")
-        if any(one.stage is Stage.LOCAL for one in sets):
-            self._tracker.unweighted()
-        if not self.reducer.is_paused and not self._lazy:
-            with self._zeros_aside(sets):
-                self.reducer.reduce_all(owners)
-            self._mark(sets, is_local=False)
+        if is_reduced := not self.reducer.pauses and not self._lazy:
+            self.reducer.reduce([each for each in self._models.parameters() if each.requires_grad])
+        sets = self.states.grouped(self._models.parameters())
+        for gradient_set in sets:
+            self._close_count(gradient_set)
+        self._after_backward(sets, is_reduced)
 
-    def _scale(self, sets: Members) -> None:
-        """A backward adds to what is there, so that has to carry its scale."""
-        if not self.loss_scale:
-            return
-        self.judge_dropped_step()
-        overflowed, self._overflowed = self._overflowed, False
-        if overflowed and not self.sets.is_stepped(
-            self.sets.rest
-        ):  # nothing zeroes these, so they would spoil each norm
-            for gradient in self._shards.local(gradients_of(sets[self.sets.rest])):
-                gradient.nan_to_num_(0, 0, 0)
-        self.loss_scale.begin_round()
-        for one, members in sets.items():
-            one.overflow = None
-            self.rescale(one, members, self._last_scale)
-
-    def rescale(self, one: GradientSet, members: list[Tensor], scale: float) -> None:
-        if not one.zeroed:
-            bases = one.count.base.values() if one.count else ()
-            self._shards.multiply([*gradients_of(members), *bases], scale / one.scale)
-        one.scale, one.dropped_scale = scale, 1.0
-
-    def judge_dropped_step(self) -> None:
-        """A script that sees an infinite norm may not step. The scale still has to fall."""
-        if self.loss_scale and not self.loss_scale.is_judged and self._clipped is not None:
-            self._judge([self._clipped])
-        self._clipped = None
-
-    def _judge(self, overflows: list[Tensor]) -> bool:
-        assert self.loss_scale is not None
-        overflowed = bool(torch.stack(overflows).any())
-        overflowed = self._comm.on_any_rank([overflowed])[0] if self._shards.in_use else overflowed
-        self.loss_scale.judge(overflowed)
-        self._overflowed |= overflowed
-        return overflowed
-
-    def agree(self, call: str, sets: Members, own: Iterable[GradientSet] = ()) -> list[GradientSet]:
-        """The sets that have to be reduced, on all ranks alike. `own` are those that the call is about."""
-        own = set(own)
-        flags = [
-            one.stage is Stage.LOCAL
-            or (one.stage is Stage.EMPTY and one in own)
-            or (one.uneven and (one in own or call == "save"))
-            for one in sets
-        ]
-        # A lazy device would have to run its graph for this. Its ranks have to record the same operations anyway.
-        if not self._lazy or call == "save":
-            *flags, self.unshared, clips, others = self._comm.on_any_rank(
-                [*flags, self.unshared, call == "clip", call != "clip"]
+    def _after_backward(self, sets: Members, is_reduced: bool) -> None:
+        for gradient_set, members in sets.items():
+            # The reducer passes over a parameter that has been frozen since it got its gradient.
+            local = (
+                self._in((each for each in members if not each.requires_grad), Stage.LOCAL) if is_reduced else members
             )
-            if clips and others:
-                raise CoreError(
-                    "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "
-                    "every rank, be it zeros."
-                )
-        return [one for one, flag in zip(sets, flags, strict=True) if flag]
+            self.mark(gradient_set, members, [each for each in local if not self._shards.is_sharded(each)])
 
-    def agree_on_edits(self, sets: Members) -> None:
-        """Before a save, so that a run which resumes on any ranks hears of an edit as this one would."""
-        if self.counts:
-            edited = self._comm.on_any_rank([bool(one.count and one.count.edited) for one in sets])
-            for one, is_edited in zip(sets, edited, strict=True):
-                if one.count:
-                    one.count.edited = is_edited
-        if self.unshared:  # a load on other ranks completes the mean
-            self._tell_of_edits(sets)
+    def mark(self, gradient_set: GradientSet, members: list[Tensor], local: Sequence[Tensor] = ()) -> None:
+        """Stamp a set as reduced, but for its `local` members. Note an overflow now, since an edit could hide it."""
+        self.states.stamp(members, Stage.REDUCED)
+        self.states.stamp(local, Stage.LOCAL)
+        if self.loss_scale and not self.reducer.pauses and self.states.is_stepped(gradient_set):
+            now, earlier = self._shards.overflow(gradients_of(members)), gradient_set.overflow
+            gradient_set.overflow = now if earlier is None else now | earlier
 
-    def reduce(self, sets: Members, due: list[GradientSet], own: Iterable[GradientSet] = ()) -> None:
-        assert self.reducer is not None
-        self._share(sets)
-        for one in own:
-            one.zeroed = one.uneven = False
-        if due:
-            whole = [each for one in due for each in sets[one] if not self._shards.is_sharded(each)]
-            ask = not self._lazy or len(self._models.by_owner()) > 2
-            with self._zeros_aside({one: sets[one] for one in due}):
-                self.reducer.reduce(whole if ask else [each for each in whole if each.requires_grad], ask)
-        for one in due:
-            one.stage = Stage.REDUCED
+    def agree(self, sets: Members, may_wait: bool, is_clip: bool = False, own: Iterable[GradientSet] = ()) -> Members:
+        """Exchange what the ranks have seen, and return the sets that are local on any of them.
 
-    def _unscale(self, sets: Members) -> None:
-        for one, members in sets.items():
-            self.rescale(one, members, 1.0)
-            if one.stage is Stage.REDUCED:
-                one.stage = Stage.READY
+        Before a step of the sets `own`, it also restarts the counts of the optimizers that no call has reached.
+        """
+        waiting = [each for each in sets if own and each.count and each not in own]
+        reached = [
+            each in waiting and bool(gradients_of(sets[each])) and self._has_numbers(sets[each]) for each in sets
+        ]
+        local = [bool(self._in(members, Stage.LOCAL)) for members in sets.values()]
+        # A lazy device would have to run its graph for this. Its ranks have to record the same operations anyway.
+        if may_wait or not self._lazy:
+            ours = [is_clip, self.counter.is_local, len(self._means.unchecked), *local, *reached]
+            rows = self._comm.gather_integers([*self._checksums.values(), *ours])
+            edited, assigned, clips, counted_apart, unchecked, *flags = map(set, zip(*rows, strict=True))
+            self._check_agreement(clips, dict(zip(self._checksums, (edited, assigned), strict=True)))
+            self._means.check(is_comparable=len(unchecked) == 1)
+            self.counter.is_local = any(counted_apart)
+            local, reached = list(map(any, flags[: len(sets)])), list(map(any, flags[len(sets) :]))
+        going_on = {number for each, flag in zip(sets, reached, strict=True) if flag for number in each.optimizers}
+        for each, flag in zip(sets, reached, strict=True):
+            if each in waiting and not flag and going_on.isdisjoint(each.optimizers):
+                self.zeroed(sets[each], sets[each])
+        return {each: sets[each] for each, flag in zip(sets, local, strict=True) if flag}
+
+    def _check_agreement(self, clips: set[int], checksums: Mapping[str, set[int]]) -> None:
+        self._checksums = dict.fromkeys(checksums, 0)
+        if len(clips) > 1:
+            raise CoreError(
+                "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "
+                "every rank, be it zeros."
+            )
+        for fault, values in checksums.items():
+            if len(values - {0}) > 1:
+                raise CoreError(fault)
+
+    def reduce(self, sets: Members, local: Members) -> None:
+        """Complete the mean over all counts, and average the sets that `agree` has returned."""
+        self.counter.share(sets)
+        self.reducer.reduce([each for members in local.values() for each in members])
+        for gradient_set, members in sets.items():
+            self.mark(gradient_set, members) if gradient_set in local else self.states.stamp(members)
 
     def clip(self, parameters: list[Tensor], max_norm: float) -> Tensor:
-        known = set(map(id, self._models.parameters()))
-        if known.isdisjoint(map(id, parameters)) and self._last_scale == 1:  # they are no business of ours
+        if self.is_idle or set(map(id, self._models.parameters())).isdisjoint(map(id, parameters)):
             return self._shards.clip(parameters, max_norm)
-        if not known.issuperset(map(id, parameters)):
-            self.take_in(parameters)
-        sets, own = self.survey(), self.sets.grouped(parameters)
+        self.take_in(parameters)
+        sets = self.survey()
         # Gradients that have been reduced need no exchange, so one rank alone may ask for their norm.
-        if self.reducer and (self.unshared or any(one.stage in (Stage.EMPTY, Stage.LOCAL) for one in own)):
-            self.reduce(sets, self.agree("clip", sets, own))
-        scaled = [one for one in own if one.scale != 1]
-        self._unscale(sets)
-        for one in scaled:
-            one.overflow = self._shards.overflow(gradients_of(sets[one]))
-        if overflows := [one.overflow for one in scaled if one.overflow is not None and self.sets.is_stepped(one)]:
-            self._clipped = torch.stack([*overflows, *([] if self._clipped is None else [self._clipped])]).any()
+        if self.counter.is_local or self._in(parameters, Stage.LOCAL) or not self._in(parameters, Stage.REDUCED):
+            self.reduce(sets, self.agree(sets, may_wait=False, is_clip=True))
         norm = self._shards.clip(parameters, max_norm)
-        for one, members in own.items():
-            if one.stage is Stage.EMPTY:  # what an earlier step has used is in use again, so a save keeps it
-                one.stage = Stage.READY
-            if one.count and (bases := [one.count.base[id(each)] for each in members if id(each) in one.count.base]):
-                self._shards.multiply(bases, clip_factor(norm, max_norm))
-        for one, members in sets.items():
-            one.stamp(members, self._shards)
+        for gradient_set in self.states.grouped(parameters):
+            self._close_count(gradient_set)
+        self.states.stamp(self._in(parameters, Stage.USED), Stage.REDUCED)  # in use again, so a save keeps them
+        self.states.stamp(parameters)
         return norm
 
-    def settle(self, own: Members) -> bool:
-        """Make the gradients what one process would hold, for a step of `own`. Returns whether those overflowed."""
-        sets = self.survey()
-        if self.reducer:
-            self.reduce(sets, self.agree("step", sets, own), own)
-        self._unscale(sets)
-        holding = [one for one, members in sets.items() if one in own or (not one.zeroed and gradients_of(members))]
-        reached = {optimizer for one in holding if one not in own for optimizer in one.optimizers}
-        for one, members in sets.items():
-            if one not in holding and reached.isdisjoint(one.optimizers):
-                one.count = None  # no counted call has reached its optimizer, so those calls were for this step
-            one.stamp(members, self._shards)
-        if not self.loss_scale:
-            return False
-        now = self._shards.overflow(gradients_of(each for members in own.values() for each in members))
-        return self._judge([now, *(one.overflow for one in own if one.overflow is not None)])
+    def settle(self, parameters: list[Tensor], may_wait: bool) -> bool:
+        """Make the gradients what one process would hold, for a step. Returns whether these have overflowed."""
+        sets, own = self.survey(), self.states.grouped(parameters)
+        self.reduce(sets, self.agree(sets, may_wait, own=own))
+        flags = [each.overflow for each in own if each.overflow is not None]
+        return bool(self.loss_scale) and self._judge([self._shards.overflow(gradients_of(parameters)), *flags], True)
 
-    def stepped(self, own: Members) -> None:
-        for one, members in own.items():
-            one.stage, one.count, one.overflow, one.zeroed = _EMPTY, None, None, False
-            one.stamps = stamps_of(members, self._shards)
+    def judge_dropped_step(self) -> None:
+        """Lower the loss scale also where the script has seen an overflow by itself, and has not stepped."""
+        if self._dropped:
+            flags, self._dropped = self._dropped, []
+            self._judge(flags, is_step=False)
+
+    def _judge(self, flags: list[Tensor], is_step: bool) -> bool:
+        assert self.loss_scale is not None
+        flag = torch.stack(flags).any().reshape(1).float()
+        if (overflowed := bool(self._comm.reduce(flag, "max", None) if self._shards.in_use else flag)) or is_step:
+            self.loss_scale.judge(overflowed)
+        for gradient_set, members in self.states.grouped(self._models.parameters()).items() if overflowed else ():
+            if not self.states.is_stepped(gradient_set):  # nothing zeroes these, so they would spoil every norm
+                for gradient in self._shards.local(gradients_of(members)):
+                    gradient.nan_to_num_(0, 0, 0)
+                self.states.stamp(members)
+        return overflowed
+
+    def stepped(self, parameters: list[Tensor]) -> None:
+        self._forget(parameters, Stage.USED)
+        self._has_reweighed = False
+        for gradient_set in () if self.is_idle else self.states.grouped(parameters):
+            gradient_set.count = gradient_set.overflow = None

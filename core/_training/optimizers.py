@@ -18,7 +18,6 @@ from core._model.models import Models
 from core._model.placement import parameters_of
 from core._model.preparation import Preparation
 from core._training.gradients import Gradients
-from core._training.sets import Members
 
 
 @define(eq=False)
@@ -26,18 +25,14 @@ class Record:
     """What is known of an optimizer. It does not refer to it, so that one which the script drops is freed."""
 
     number: int
-    steps: int = 0  # since it was made, or since the ranks last differed
-    differed: bool = False  # the ranks did, at the step that is under way
+    steps: int = 0  # since its parameters last changed
     draws: bool = False  # its step draws random numbers
-    new: list[Tensor] = field(factory=list)  # parameters that nothing has prepared, until the ranks compare them
     ids: list[int] = field(factory=list)  # of its parameters, when they were last taken in
-    sets: Members = field(factory=dict)
-    splits: int = -1  # how often any set had been split when `sets` was found
     hooks: ExitStack = field(factory=ExitStack)
 
 
 class Optimizers:
-    """`on_new` is called for each optimizer of which we hear for the first time."""
+    """The optimizers that train a runtime's models. `on_new` is called for each one when it is registered."""
 
     def __init__(
         self, models: Models, preparation: Preparation, gradients: Gradients, on_new: Callable[[Optimizer], None]
@@ -52,8 +47,8 @@ class Optimizers:
     def __getitem__(self, optimizer: Optimizer) -> Record:
         return self._records[id(optimizer)]
 
-    def adopt(self, optimizer: Optimizer) -> Members:
-        """Take note of an optimizer and of the parameters that it holds now. Returns their sets."""
+    def register(self, optimizer: Optimizer) -> list[Tensor]:
+        """Take note of an optimizer and of the parameters that it holds now, which it returns."""
         if (record := self._records.get(id(optimizer))) is None:
             if not isinstance(optimizer, Optimizer):
                 raise CoreError(f"optimizer_step takes a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
@@ -64,18 +59,10 @@ class Optimizers:
             self._on_new(optimizer)
         parameters = parameters_of(optimizer)
         if (ids := list(map(id, parameters))) != record.ids:
+            record.ids, record.steps = ids, 0
             self._gradients.take_in(parameters)
-            record.ids, record.steps, record.splits = ids, 0, -1
-            if self._gradients.reducer:
-                record.new += self._preparation.accept(each for each in parameters if not each.is_meta)
-        if record.splits != (sets := self._gradients.sets).splits:
-            record.sets, record.splits = sets.cut_out(parameters, record.number), sets.splits
-        return record.sets
-
-    def last_seen(self, optimizer: Optimizer) -> Members:
-        """`adopt`, without a look at the parameters. `add_param_group` and a save do look."""
-        record = self._records.get(id(optimizer))
-        return record.sets if record and record.splits == self._gradients.sets.splits else self.adopt(optimizer)
+            self._gradients.states.add_optimizer(record.number, parameters)
+        return parameters
 
     def close(self) -> None:
         for record in list(self._records.values()):

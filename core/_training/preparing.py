@@ -20,7 +20,7 @@ from core._training.training import Training
 def prepare(
     objects: Sequence[Any], shard: Any, plan: Any, preparation: Preparation, training: Training, loaders: Loaders
 ) -> Any:
-    shard = parse_shard(shard)
+    shard, context = parse_shard(shard), loaders.context
     for item in objects:
         is_scheduler = hasattr(item, "optimizer") and hasattr(item, "step")
         if not (isinstance(item, nn.Module | Optimizer | DataLoader | Loader) or is_scheduler):
@@ -33,14 +33,14 @@ def prepare(
                 f"prepare takes models, optimizers, DataLoaders and schedulers, not a {type(item).__name__}. "
                 "Pass each as an argument of its own, put a dataset in a DataLoader, and use to_device for tensors."
             )
-    new = [unwrap(item) for item in objects if isinstance(item, nn.Module) and item not in loaders.models]
+    new = [unwrap(item) for item in objects if isinstance(item, nn.Module) and item not in context.models]
     preparation.note_plan(plan, [unwrap(item) for item in objects if isinstance(item, nn.Module)])
     for model in new:
         preparation.convert(model)
-    plans = resolve_plans(plan, new, loaders.groups.world)
+    plans = resolve_plans(plan, new, context.groups.world)
     if new:
-        loaders.models.release_dropped()
-        loaders.randomness.compare_seeds()
+        context.models.release_dropped()
+        context.randomness.compare_seeds()
     # Models go first, so that an optimizer finds its parameters in their place.
     results = [
         preparation.prepare_model(item, plans.get(unwrap(item))) if isinstance(item, nn.Module) else item
@@ -51,5 +51,5 @@ def prepare(
             training.prepare_optimizer(item)
         elif isinstance(item, DataLoader | Loader):
             results[position] = loaders.prepare(item, shard)
-    training.watch()
+    training.watch([each for item in objects if isinstance(item, nn.Module) for each in item.parameters()])
     return results[0] if len(results) == 1 else tuple(results)

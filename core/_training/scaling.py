@@ -14,26 +14,23 @@ SMALLEST_SCALE = 2.0**-14
 
 class LossScale:
     def __init__(self, value: float) -> None:
-        self.value, self.clean_steps = value, 0
-        self.is_judged = True  # a step has said how this round went
-        self.used: float | None = None  # by the latest backward
-        self._before: tuple[float, int] | None = None
-        self._overflowed = False
+        self.value, self.clean_steps, self.is_used = value, 0, False
+        self._before: tuple[float, int] | None = None  # both, at the start of the round, until that has overflowed
 
     def restore(self, value: float, clean_steps: int) -> None:
-        self.value, self.clean_steps, self.is_judged, self._before = value, clean_steps, True, None
+        self.value, self.clean_steps, self._before = value, clean_steps, None
 
-    def begin_round(self) -> None:
-        self._before, self._overflowed, self.is_judged = (self.value, self.clean_steps), False, False
-        self.used = self.value
+    def begin_round(self) -> float:
+        self._before, self.is_used = (self.value, self.clean_steps), True
+        return self.value
 
     def judge(self, overflowed: bool) -> None:
-        """The scale moves once in a round, however many optimizers step."""
-        if self._before is None or self._overflowed:
+        """Move the scale. It moves once in a round, however many optimizers step."""
+        if self._before is None:
             return
-        (value, clean_steps), self._overflowed, self.is_judged = self._before, overflowed, True
+        value, clean_steps = self._before
         if overflowed:
-            self.value, self.clean_steps = max(value / 2, SMALLEST_SCALE), 0
+            self.value, self.clean_steps, self._before = max(value / 2, SMALLEST_SCALE), 0, None
             log("The gradients have overflowed, and the loss scale falls to %g", self.value)
         elif clean_steps + 1 == GROWTH_INTERVAL:
             self.value, self.clean_steps = value * 2, 0

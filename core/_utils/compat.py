@@ -6,12 +6,11 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -27,9 +26,6 @@ LoaderIterator = _BaseDataLoaderIter
 # How often a tensor has been written to in place. Writes through `.data` do not count.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
-flatten_tensors: Callable[[Sequence[Tensor]], Tensor] = _flatten_dense_tensors
-unflatten_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _unflatten_dense_tensors
-copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
 multiply_each: Callable[[Any, Any], Any] = torch._foreach_mul_
 
 
@@ -111,3 +107,24 @@ def after_backward(callback: Callable[[], None]) -> None:
             outer.register_hook(lambda *_: queue(at_end))
 
     queue(at_end)
+
+
+def shape_of_result(node: Any, position: int) -> tuple[int, ...]:
+    """The shape of one of the tensors that the node's operation returned. A nested tensor has none."""
+    metadata = node._input_metadata[position]
+    return (0,) if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an operation saved for its backward, or `None` if hooks hold it, as those of checkpointing do.
+
+    To read such a tensor would run the forward again. torch tells of these hooks only by refusing a second pair.
+    """
+    if name not in node.metadata:
+        try:
+            if raw := getattr(node, f"_raw_saved_{name}", None):
+                raw.register_hooks(Tensor.detach, Tensor.detach)
+            node.metadata[name] = getattr(node, f"_saved_{name}")
+        except RuntimeError:
+            node.metadata[name] = None
+    return node.metadata[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -30,8 +31,6 @@ _GLOBAL = (
     torch.default_generator,
     *(getattr(draw, "__self__", None) for draw in (random.random, numpy.random.rand)),
 )
-# `seeded_since` follows a generator for this many rounds of 624 draws.
-_ROUNDS = 2000
 
 
 def seed_host(seed: int) -> None:
@@ -49,30 +48,13 @@ def set_host_state(state: tuple[Any, ...]) -> None:
     torch.set_rng_state(state[2])
 
 
-def _keys(state: tuple[Any, ...]) -> dict[str, Any]:
-    """Python's and NumPy's generators are Mersenne Twisters, whose 624 words change once in 624 draws."""
-    return {"python": numpy.array(state[0][1][:-1], numpy.uint32), "numpy": state[1][1]}
+def seed_keys() -> dict[str, int]:
+    """Return a number for each generator that changes when it is seeded.
 
-
-def fingerprints() -> dict[str, int]:
-    """They are equal where generators were seeded alike. Python's and NumPy's also tell how far those have got."""
-    python, (_, keys, position, *_), _ = host_state()
-    return {"python": derive(python), "numpy": derive(keys.tobytes(), position), "torch": derive(torch.initial_seed())}
-
-
-def seeded_since(state: tuple[Any, ...]) -> set[str]:
-    """Which of Python's and NumPy's generators have not simply drawn on from `state`. Neither remembers its seed."""
-    now, seeded = _keys(host_state()), set()
-    for name, keys in _keys(state).items():
-        twister: Any = numpy.random.MT19937()
-        twister.state = {"bit_generator": "MT19937", "state": {"key": keys, "pos": 624}}
-        for _ in range(_ROUNDS):
-            if numpy.array_equal(twister.state["state"]["key"], now[name]):
-                break
-            twister.random_raw(624)
-        else:
-            seeded.add(name)
-    return seeded
+    torch's is its seed. Python's and NumPy's do not remember theirs, so their numbers also change once in 624 draws.
+    """
+    python, (_, words, *_), _ = host_state()
+    return {"python": derive(python[1][:-1]), "numpy": derive(words.tobytes()), "torch": torch.initial_seed() % 2**63}
 
 
 def drawn_apart(items: Iterable[T], seed: int) -> Iterator[T]:
@@ -112,6 +94,10 @@ def set_state_of(generator: Any, state: Any) -> None:
 
 
 def positions() -> tuple[int, ...]:
-    """A number for each of the host's generators, which changes with every draw."""
-    python, (_, keys, position, *_), cpu = host_state()
-    return hash(python), hash((keys.tobytes(), position)), hash(cpu.numpy().tobytes())
+    """Return a number for each of the host's generators. It changes with every draw, and is alike in all processes."""
+    python, (_, words, position, *_), cpu = host_state()
+    return (
+        hash(python[1]),
+        zlib.crc32(words.tobytes(), position),
+        derive(zlib.crc32(cpu.numpy().tobytes()), torch.initial_seed()),
+    )

@@ -8,7 +8,7 @@ import torch
 from attrs import define, field
 from torch import Tensor
 
-from core._data.batches import Batch
+from core._utils.events import FetchedBatch
 from core._utils.trees import flatten
 
 
@@ -34,7 +34,7 @@ class Evidence:
     is_counted: bool = False
     gathers: bool = False
 
-    def note_batch(self, batch: Batch, data_rank: int) -> None:
+    def note_batch(self, batch: FetchedBatch, data_rank: int) -> None:
         rows, sums = batch.sizes[data_rank % len(batch.sizes)], []
         for leaf in flatten(batch.content):
             if isinstance(leaf, Tensor) and not leaf.is_nested:

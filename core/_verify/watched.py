@@ -19,10 +19,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from core._checkpoint.parts import Parts
 from core._checkpoint.weights import weights_of
 from core._contracts.values import Group, StepResult
-from core._data.batches import Batch
 from core._data.loader import Loader
 from core._model.placement import parameters_of
 from core._runtime import Runtime
+from core._utils.events import FetchedBatch
 from core._utils.seeds import derive
 from core._utils.trees import flatten
 from core._verify.channel import Channel
@@ -38,7 +38,7 @@ class Side:
         self.channel, self.last_step, self.step = channel, steps, 1
         self.evidence, self.saved = Evidence(), dict[str, str]()
         self.stepping: Optimizer | None = None
-        self._batches: list[Batch] = []
+        self._batches: list[FetchedBatch] = []
         self._rows = 1
         self._names: dict[int, str] = {}
         self._hooked = WeakSet[Optimizer]()
@@ -69,7 +69,8 @@ class Side:
         raise NotImplementedError
 
     def attach(self, parts: Parts, hooks: ExitStack) -> None:
-        self.parts, parts.loaders.on_batch = parts, self._note_batch
+        self.parts = parts
+        parts.events.batch_fetched.append(self._note_batch)
         hooks.enter_context(register_optimizer_step_pre_hook(self._meet))
         if parts.comm.rank == 0:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
@@ -91,7 +92,7 @@ class Side:
         own = {id(each) for model in self.parts.models for each in model.buffers()}
         return {name: each for name, each in self.tensors() if id(each) in own}
 
-    def _note_batch(self, batch: Batch) -> None:
+    def _note_batch(self, batch: FetchedBatch) -> None:
         self._batches = [batch]
 
     def use_batch(self) -> None:

@@ -9,7 +9,7 @@ from copy import deepcopy
 import numpy
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, told, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, whole
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -147,9 +147,9 @@ def test_a_load_inside_the_loop_goes_back_and_skipped_samples_are_not_read(rt):
 @ranks.case(sizes=(2,))
 def test_a_stream_that_splits_itself_resumes(rt):
     def loader():
-        return rt.prepare(DataLoader(Stream(int, rt.global_rank, 2), 2))
+        return rt.prepare(DataLoader(Stream(int, rt.global_rank, 2), 2), shard="already")
 
-    with shared_folder(rt) as folder, told():
+    with shared_folder(rt) as folder:
         first = rt.gather_samples(next(iter(old := loader())))
         rt.save(folder, {"loader": old})
         rt.load(folder, state := {"loader": loader()})

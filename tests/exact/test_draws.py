@@ -184,25 +184,26 @@ UNTIED = {
     "Python": (lambda x: x * random.random(), "Sequential draws from Python's or NumPy's"),
     "rank 1 alone": (lambda x: F.dropout(x) if torch.distributed.get_rank() else x, "different random draws in"),
     "the loop": (nn.Identity(), "outside the model's call"),
-    "collate_fn": (nn.Identity(), "as in collate_fn"),
 }
 
 
 @ranks.case(sizes=[2], each=[{"cause": cause} for cause in UNTIED])
 def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
-    def collate(samples):
-        return [each + (torch.rand(()) if cause == "collate_fn" else 0) for each in default_collate(samples)]
-
     function, words = UNTIED[cause]
     model = nn.Sequential(Calling(function), nn.Linear(4, 1).double())
-    model, optimizer, loader = rt.prepare(
-        model, sgd(model.parameters()), DataLoader(regression(24), 4, collate_fn=collate)
-    )
+    model, optimizer, loader = rt.prepare(model, sgd(model.parameters()), DataLoader(regression(24), 4))
     with told() as messages:
         for x, y in loader:
             rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
             rt.optimizer_step(optimizer)
     assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
+
+
+@ranks.case(sizes=[2])
+def test_a_draw_in_collate_fn_is_a_stop(rt):
+    loader = DataLoader(regression(24), 4, collate_fn=lambda samples: default_collate(samples)[0] + torch.rand(()))
+    with pytest.raises(core.CoreError, match="as in collate_fn"):
+        next(iter(rt.prepare(loader)))
 
 
 @ranks.case(sizes=[2], each=[{"is_reentrant": True}, {"is_reentrant": False}])

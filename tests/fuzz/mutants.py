@@ -2,10 +2,11 @@
 
 from contextlib import nullcontext
 
+from core._training.sets import GradientSet, Stage
+
 from core._distributed.shards import gradients_of
 from core._model.preparation import Preparation
 from core._training.gradients import Gradients
-from core._training.sets import GradientSet, Stage
 
 
 def idle_layers_decide_the_scale(patch):

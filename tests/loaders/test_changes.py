@@ -1,6 +1,7 @@
 """Loaders that split themselves, come in pairs, or are changed after `prepare`."""
 
 import itertools
+import random
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,11 +33,19 @@ def read(rt, loader):
 @ranks.case(each=[{"kind": kind, "equal": equal} for kind in KINDS for equal in (0, 10)])
 def test_a_stream_that_splits_itself_gives_each_sample_once(rt, kind, equal):
     samples = [KINDS[kind](number) for number in [0] * equal + list(range(1, 12))]
-    with told() as messages:
-        found = read(rt, rt.prepare(DataLoader(Stream(samples[rt.global_rank :: 2]), 2, collate_fn=list)))
-    assert sorted(map(repr, found)) == sorted(map(repr, samples))
-    assert len(messages) == rt.is_global_zero
-    assert all("shard='already'" in message for message in messages)
+    loader = DataLoader(Stream(samples[rt.global_rank :: 2]), 2, collate_fn=list)
+    with pytest.raises(core.CoreError, match=r"other samples on each rank.*shard='already'"):
+        read(rt, rt.prepare(loader))
+    assert sorted(map(repr, read(rt, rt.prepare(loader, shard="already")))) == sorted(map(repr, samples))
+
+
+@ranks.case
+def test_a_stream_that_augments_with_an_unseeded_generator_is_a_stop_until_it_is_named(rt):
+    noise = random.Random(rt.global_rank)
+    loader = DataLoader(Stream(number + noise.random() / 2 for number in range(7)), 2, collate_fn=list)
+    with pytest.raises(core.CoreError, match=r"augments.*shard='same'"):
+        next(iter(rt.prepare(loader)))
+    assert list(map(int, read(rt, rt.prepare(loader, shard="same")))) == list(range(7))
 
 
 @ranks.case
@@ -47,11 +56,10 @@ def test_a_stream_that_differs_only_late_is_stopped_with_the_cure(rt):
 
 
 @ranks.case
-def test_samples_that_cannot_be_compared_draw_a_warning_unless_the_script_says_what_they_are(rt):
+def test_samples_that_cannot_be_compared_are_a_stop_unless_the_script_says_what_they_are(rt):
     loader = DataLoader(Stream((number, threading.Lock()) for number in range(7)), 2, collate_fn=lambda b: [*dict(b)])
-    with told() as messages:
-        assert read(rt, rt.prepare(loader)) == list(range(7))
-    assert ["cannot be pickled" in each for each in messages] == [True] * rt.is_global_zero
+    with pytest.raises(core.CoreError, match="cannot be pickled"):
+        read(rt, rt.prepare(loader))
     assert read(rt, rt.prepare(loader, shard=" Same")) == list(range(7))
 
 
@@ -104,21 +112,21 @@ def test_a_batch_size_that_changes_between_epochs_is_obeyed(rt, kind):
     assert kind == "stream" or len(loader) == 4 // rt.world_size
 
 
-@ranks.case(each=[{"counted": False}, {"counted": True}])
-def test_a_collate_function_that_drops_samples_needs_a_count(rt, counted):
+@ranks.case
+def test_a_collate_function_that_drops_samples_needs_a_count(rt):
     data, reference = regression(8), mlp()
 
     def collate(indices):
-        return data[[at for at in indices if at not in (4, 5, 6)]]
+        return data[[at for at in indices if at not in (0, 4, 5, 6)]]
 
     model, loader = rt.prepare(mlp(), DataLoader(range(8), 4, collate_fn=collate))
-    with told() as messages:
-        for x, y in loader:
-            rt.backward(plain_loss(model, x, y), count=len(x) if counted else None)
-    assert ["count=len(x)" in each for each in messages] == [True] * (rt.global_rank == 1 and not counted)
-    if counted:
-        plain_loss(reference, *collate(range(8))).backward()
-        assert_same(model[0].weight.grad, reference[0].weight.grad)
+    for x, y in loader:
+        for call in (rt.backward, rt.mean):
+            with pytest.raises(core.CoreError, match=r"collate_fn had dropped some.*count=len\(x\)"):
+                call(plain_loss(model, x, y))
+        rt.backward(plain_loss(model, x, y), count=len(x))
+    plain_loss(reference, *collate(range(8))).backward()
+    assert_same(model[0].weight.grad, reference[0].weight.grad)
 
 
 @ranks.case

@@ -6,7 +6,7 @@ import random
 import numpy
 import pytest
 import torch
-from support import Ranks, assert_parity, mlp, regression, told
+from support import Ranks, assert_parity, mlp, regression
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -196,11 +196,11 @@ def test_a_stream_that_shuffles_learns_the_epoch(rt, workers):
 @ranks.case(sizes=[3], each=[{"workers": 0}, {"workers": 2}])
 def test_a_stream_that_splits_itself_unevenly_is_not_split_again(rt, workers):
     own = [range(0), range(11), range(11, 14)][rt.global_rank]
-    loader = rt.prepare(DataLoader(Stream(own), 2, num_workers=workers))
-    with told() as messages:
-        for _ in range(2):
-            assert sorted(flat(seen(rt, loader))) == list(range(14))
-    assert len(messages) == rt.is_global_zero
+    with pytest.raises(core.CoreError, match="shard='already'"):
+        seen(rt, rt.prepare(DataLoader(Stream(own), 2, num_workers=workers)))
+    loader = rt.prepare(DataLoader(Stream(own), 2, num_workers=workers), shard="already")
+    for _ in range(2):
+        assert sorted(flat(seen(rt, loader))) == list(range(14))
 
 
 @ranks.case(sizes=[3])

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import Ranks, assert_same, mlp, plain_loss, regression, shared_folder, told
+from support import Ranks, assert_same, mlp, plain_loss, regression, shared_folder
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -48,33 +48,34 @@ def test_a_counted_mean_leaves_out_fillers_and_empty_ranks(rt):
 
 
 @ranks.case(sizes=[3])
-def test_a_mean_after_several_unlike_batches_warns(rt):
-    with told() as messages:
-        first, *_ = rt.prepare(DataLoader(range(7), 2))
+def test_a_mean_after_several_unlike_batches_is_a_stop(rt):
+    first, *_ = rt.prepare(DataLoader(range(7), 2))
+    with pytest.raises(core.CoreError, match="This mean may be about several batches"):
         rt.mean(first.double().mean())
-    assert not rt.is_global_zero or "fetched before this mean" in messages[0]
 
 
 @ranks.case(sizes=[3], each=[{"count": None}, {"count": 1}])
-def test_a_mean_after_a_pass_that_ended_unevenly_warns(rt, count):
+def test_a_mean_after_a_pass_that_ended_unevenly_is_a_stop(rt, count):
     model, loader = rt.prepare(mlp(), DataLoader(regression(7), 2))
     for x, y in loader:
         rt.backward(loss := plain_loss(model, x, y))
-    with told() as messages:
+    with pytest.raises(core.CoreError, match="Call it inside the loop"):
         rt.mean(loss, count)
-    assert not rt.is_global_zero or "Call it inside the loop" in messages[0]
 
 
 @ranks.case(sizes=[3])
-def test_a_running_mean_that_ends_in_a_filler_warns(rt):
+def test_a_running_mean_that_ends_in_a_filler_is_a_stop(rt):
     model, loader, total, seen = *rt.prepare(mlp(), DataLoader(regression(13), 2)), 0, 0
-    with told() as messages:
-        for x, y in loader:
-            rt.backward(loss := plain_loss(model, x, y))
-            total, seen = total + loss.item() * len(x), seen + len(x)
-            if loader.position == len(loader):
+    for x, y in loader:
+        rt.backward(loss := plain_loss(model, x, y))
+        total, seen = total + loss.item() * len(x), seen + len(x)
+        if loader.position == len(loader):
+            with pytest.raises(core.CoreError, match="may cover several"):
                 rt.mean(total / seen, count=seen)
-    assert not rt.is_global_zero or "also covers earlier batches" in messages[0]
+    for x, y in loader:
+        rt.backward(loss := plain_loss(model, x, y), count=len(x))
+        if loader.position == len(loader):
+            assert_same(rt.mean(loss.item(), count=len(x)), plain_loss(mlp(), *regression(13)[12:]).item())
 
 
 @ranks.case(sizes=[3])
@@ -86,9 +87,7 @@ def test_an_inner_loop_that_was_left_does_not_hide_the_outer_batch(rt):
             assert rt.mean(batch.mean()) == 2.5
             break
         assert rt.gather_samples(x).tolist() == [90]
-        with told() as messages:
-            rt.mean(x.mean())
-        assert not rt.is_global_zero or "fetched before this mean" in messages[0]
+        assert rt.mean(x.mean()) == 90
 
 
 @ranks.case(each=[{}, {"mesh": "tensor=3"}])

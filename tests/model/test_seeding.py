@@ -4,7 +4,7 @@ import random
 
 import numpy
 import torch
-from support import Ranks, assert_same, mlp, plain_loss, regression, told, whole
+from support import Ranks, assert_same, mlp, plain_loss, regression, whole
 from torch import nn
 
 ranks = Ranks(2, defaults={"seed": 0})
@@ -41,8 +41,11 @@ def test_a_models_own_initialisation_after_prepare_gives_the_weights_of_one_proc
 
 
 @ranks.case
-def test_a_method_that_samples_gives_each_rank_its_own(rt):
-    first, second = rt.all_gather(rt.prepare(Generator()).sample(5))
+def test_a_method_that_samples_gives_each_rank_its_own_once_training_has_started(rt):
+    model = rt.prepare(Generator())
+    assert torch.equal(*rt.all_gather(model.sample(5)))
+    rt.backward(model.sample(5).mean())
+    first, second = rt.all_gather(model.sample(5))
     assert (first != second).all()
 
 
@@ -65,17 +68,14 @@ def test_ranks_that_the_script_seeds_alike_still_draw_apart_in_training(rt):
     assert (first != second).all()
 
 
-@ranks.case(each=[{"splits": False}, {"splits": True}])
-def test_ranks_that_train_on_the_same_batches_are_told(rt, splits):
-    model, (x, y) = rt.prepare(mlp()), regression(32).tensors
-    optimizer = rt.prepare(torch.optim.SGD(model.parameters(), 0.1))
-    with told() as messages:
-        for indices in torch.randperm(32).split(4):
-            indices = indices[rt.global_rank :: rt.world_size] if splits else indices
-            rt.backward(plain_loss(model, x[indices], y[indices]))
-            rt.optimizer_step(optimizer)
-    assert len(messages) == (rt.is_global_zero and not splits)
-    assert all("All ranks train on the same batches" in message for message in messages)
+@ranks.case
+def test_ranks_that_the_script_seeds_alike_after_prepare_draw_apart_from_the_first_step(rt):
+    model, optimizer = rt.prepare(model := mlp(), torch.optim.SGD(model.parameters()))
+    seed_all(7)
+    rt.backward(plain_loss(model, *regression(2).tensors))
+    rt.optimizer_step(optimizer)
+    first, second = rt.all_gather(draws())
+    assert (first != second).all()
 
 
 @ranks.case(each=[{"strategy": "ddp"}, {"strategy": "fsdp"}], seed=0)

@@ -60,14 +60,20 @@ def test_version_of():
     assert compat.version_of(x) == before + 1
 
 
-def test_flatten_and_unflatten():
-    flat = compat.flatten_tensors(tensors := [torch.rand(2, 3).t(), torch.rand(())])
-    assert flat.shape == (7,)
-    torch.testing.assert_close(list(compat.unflatten_tensors(flat, tensors)), tensors)
+def test_shape_of_result():
+    _, rest = torch.ones(3, requires_grad=True).split([1, 2])
+    assert compat.shape_of_result(rest.grad_fn, rest.output_nr) == (2,)
 
 
-def test_copy_and_multiply_each():
-    compat.copy_each(tensors := [torch.zeros(2), torch.zeros(1)], [torch.ones(2), torch.ones(1)])
+def test_saved_by():
+    x, y, loss = torch.ones(2, 3, requires_grad=True), torch.tensor([1, -100]), nn.functional.cross_entropy
+    node = loss(x, y).grad_fn
+    assert [compat.saved_by(node, name) for name in ("total_weight", "total_weight", "reduction")] == [1, 1, 1]
+    assert compat.saved_by(checkpoint(loss, x, y, use_reentrant=False).grad_fn, "total_weight") is None
+
+
+def test_multiply_each():
+    tensors = [torch.ones(2), torch.ones(1)]
     compat.multiply_each(tensors, 2)
     compat.multiply_each(tensors, torch.tensor(3.0))
     assert torch.cat(tensors).tolist() == [6, 6, 6]

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, told, whole
+from support import Ranks, adamw, assert_same, mlp, plain_loss, regression, shared_folder, whole
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pad_sequence
@@ -170,21 +170,12 @@ def test_a_count_has_to_be_a_whole_number(count):
         rt.backward(torch.ones((), requires_grad=True), count)
 
 
-def test_torchs_own_clipping_of_scaled_gradients_draws_a_warning():
-    with core.Runtime(precision="16-mixed") as rt:
-        model = rt.prepare(nn.Linear(4, 1))
-        rt.backward(model(torch.ones(4)).sum() / 64)
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-        with pytest.warns(core.CoreWarning, match="Use rt.clip_grad_norm"):
-            rt.optimizer_step(torch.optim.SGD(model.parameters()))
-
-
 @ranks.case(precision="16-mixed")
 def test_an_overflow_stays_in_the_gradients_of_an_optimizer_that_was_never_prepared(rt):
     model, (x, y) = rt.prepare(mlp()), regression(2).tensors
     for factor in (torch.nan, 1):
         rt.backward(plain_loss(model, x, y) * factor, count=2)
-        assert rt.clip_grad_norm(model, 1.0).isnan()
+        assert model[0].weight.grad.isnan().all()
     assert rt.optimizer_step(torch.optim.SGD(model.parameters(), 0.1)).skipped
 
 
@@ -194,42 +185,33 @@ def test_a_save_meets_an_optimizer_that_was_never_prepared(rt):
     optimizer = torch.optim.SGD([*model.parameters(), loose], 0.1)
     for _ in range(2):
         rt.backward(plain_loss(model, *regression(2).tensors) * loose, count=2)
-    with shared_folder(rt) as folder, pytest.warns(core.CoreWarning, match="is in no prepared model"):
+    with shared_folder(rt) as folder, pytest.raises(core.CoreError, match="is in no prepared model"):
         rt.save(folder, {"optimizer": optimizer})
 
 
 @ranks.case(sizes=[3], strategy="fsdp")
 def test_a_rank_with_empty_shards_does_not_take_an_edit_for_a_zeroing(rt):
-    torch.manual_seed(0)
     model, (x, y) = nn.Linear(4, 1).double(), regression(3).tensors
-    reference, model = deepcopy(model), rt.prepare(model)
-    optimizer = rt.prepare(torch.optim.SGD(model.parameters(), 0.1))
+    model, _ = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     rt.backward(plain_loss(model, x, y), count=1)
-    with told():
-        model.weight.grad.mul_(1), model.bias.grad.mul_(1)
+    model.weight.grad.mul_(1), model.bias.grad.mul_(1)
+    with pytest.raises(core.CoreError, match="has come between two calls"):
         rt.backward(plain_loss(model, x, -y), count=1)
-    rt.optimizer_step(optimizer)
-    ((plain_loss(reference, x, y) + plain_loss(reference, x, -y)) / 2).backward()
-    torch.optim.SGD(reference.parameters(), 0.1).step()
-    assert_same(whole(model.state_dict()), reference.state_dict())
 
 
-@ranks.case(each=[one | {"quiet": quiet} for one in STRATEGIES for quiet in (0, 1)])
-def test_an_edit_before_the_mean_is_complete_is_reported_though_a_save_lies_between(rt, quiet):
+@ranks.case(each=STRATEGIES)
+def test_an_edit_before_the_mean_is_complete_is_a_stop_though_a_save_lies_between(rt):
     def new_state(runtime):
         model = mlp()
         return dict(zip(("model", "optimizer"), runtime.prepare(model, adamw(model.parameters())), strict=True))
 
     x, y = regression(4).tensors
-    with shared_folder(rt) as folder, told() as messages:
+    with shared_folder(rt) as folder:
         state = new_state(rt)
-        with rt.no_sync(state["model"], enabled=bool(quiet)):
-            rt.backward(plain_loss(state["model"], x, y), count=4)
+        rt.backward(plain_loss(state["model"], x, y), count=4)
         state["model"][0].weight.grad = torch.ones_like(state["model"][0].weight)
-        rt.save(folder, state)
-        assert quiet or not messages  # a step may follow, and would be right
+        rt.save(folder, state)  # a step may follow, and would be right
         with core.Runtime(strategy=rt.strategy.name) as resumed:
             resumed.load(folder, state := new_state(resumed))
-            resumed.backward(plain_loss(state["model"], x, y), count=4)
-    assert messages
-    assert all("before their mean over count= was complete" in each for each in messages)
+            with pytest.raises(core.CoreError, match="has come between two calls"):
+                resumed.backward(plain_loss(state["model"], x, y), count=4)

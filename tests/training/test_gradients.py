@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_ranks_equal, assert_same, mlp, plain_loss, regression, told, whole
+from support import Ranks, adamw, assert_same, loss_scale, mlp, plain_loss, regression, whole
 from torch import nn
 from torch.optim import SGD
 from torch.overrides import TorchFunctionMode
@@ -81,8 +81,7 @@ def test_a_layer_that_no_optimizer_steps_leaves_the_loss_scale_alone(rt):
         rt.backward(plain_loss(model, *part) / 100 + model[0].bias.sum() * (torch.inf if step == 3 else 0))
         assert not rt.optimizer_step(optimizer).skipped
         optimizer.zero_grad()
-    rt.backward(probe := torch.ones((), requires_grad=True))
-    assert probe.grad == 2**16
+    assert loss_scale(rt) == 2**16
 
 
 @contextmanager
@@ -260,24 +259,9 @@ def test_gradients_are_reduced_during_the_backward_beside_an_idle_model(rt, idle
             rt.backward(plain_loss(model, *part))
         plain_loss(reference, *all_).backward()
         assert_same(model[0].weight.grad, reference[0].weight.grad)
-        assert sum(sizes) <= 1  # so it was DDP that averaged them
+        assert sum(sizes) <= 3  # so it was DDP that averaged them
         rt.optimizer_step(optimizer)
     assert other[0].weight.grad is None
-
-
-@ranks.case(precision="16-mixed")
-def test_torchs_clipping_of_scaled_gradients_draws_one_warning(rt):
-    model = rt.prepare(mlp(dtype=torch.float32))
-    optimizer = rt.prepare(SGD(model.parameters(), 0.01))
-    with told() as messages:
-        for part, _ in batches(rt, 3, torch.float32):
-            rt.backward(plain_loss(model, *part) / 100)
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
-            rt.optimizer_step(optimizer)
-            optimizer.zero_grad()
-    [message] = messages
-    assert "Use rt.clip_grad_norm" in message
-    assert_ranks_equal(rt, model.parameters())
 
 
 @ranks.case(each=[{"precision": "32"}, {"precision": "16-mixed"}])
@@ -316,36 +300,6 @@ def test_a_hook_that_masks_a_weights_gradient_is_run(rt, when):
     assert_same(whole({0: model[0].weight.grad}), {0: reference[0].weight.grad})
 
 
-@ranks.case(each=[{"how": how, "strategy": name} for how in ("copy", "clip") for name in ("ddp", "fsdp")])
-def test_scaled_gradients_that_are_copied_back_or_clipped_by_torch_draw_a_warning(rt, how):
-    rt.close()
-    with core.Runtime(precision="16-mixed", strategy=rt.strategy.name) as rt, told() as messages:
-        model, reference = mlp(), mlp()
-        model, optimizer = rt.prepare(model, SGD(model.parameters(), 0.1))
-        [(ours, all_)] = batches(rt, 1)
-        rt.backward(plain_loss(model, *ours))
-        copies = [each.grad.clone() for each in model.parameters()]
-        optimizer.zero_grad() if how == "copy" else nn.utils.clip_grad_norm_(model.parameters(), 1)
-        for parameter, gradient in zip(model.parameters(), copies if how == "copy" else (), strict=False):
-            parameter.grad = gradient
-        rt.optimizer_step(optimizer)
-        plain_loss(reference, *all_).backward()
-        SGD(reference.parameters(), 0.1).step()
-        if how == "copy":
-            assert_same(whole(model.state_dict()), reference.state_dict())
-    assert ["carried the loss scale" in each for each in messages] == [True]
-
-
-@ranks.case
-def test_a_gradient_that_is_assigned_for_an_uneven_batch_draws_a_warning(rt):
-    model, loader = rt.prepare(mlp(), DataLoader(regression(3), 2))
-    with told() as messages:
-        for x, y in loader:
-            [model[0].bias.grad] = torch.autograd.grad(plain_loss(model, x, y), model[0].bias)
-            rt.optimizer_step(SGD(model.parameters()))
-    assert ["a gradient that you assign" in each for each in messages] == [True]
-
-
 @ranks.case
 def test_a_closure_over_uneven_batches_needs_counts(rt):
     def closure(counts):
@@ -354,8 +308,9 @@ def test_a_closure_over_uneven_batches_needs_counts(rt):
 
     model, data = mlp(), regression(7)
     model, optimizer, loader = rt.prepare(model, SGD(model.parameters(), 0), DataLoader(data, 2))
-    with pytest.warns(core.CoreWarning, match="Give each rt.backward a count="):
+    with pytest.raises(core.CoreError, match=r"Give each rt.backward a count="):
         rt.optimizer_step(optimizer, lambda: closure(lambda _: None))
+    optimizer.zero_grad()
     assert_same(rt.optimizer_step(optimizer, lambda: closure(len)).loss, plain_loss(model, *data.tensors))
 
 

@@ -15,11 +15,11 @@ from support import (
     plain_loss,
     regression,
     shared_folder,
-    told,
     whole,
 )
 from torch import nn
-from torch.optim import SGD
+from torch.optim import SGD, swa_utils
+from torch.utils.data import DataLoader
 
 import core
 from core._training.replicas import Replicas
@@ -45,11 +45,6 @@ def train(rt, model, optimizer, steps, first=0):
 def prepared(rt, make=adamw, model=None):
     model = mlp() if model is None else model
     return rt.prepare(model, make(model.parameters()))
-
-
-def assert_one_warning(rt, messages, *phrases):
-    assert len(messages) == rt.is_global_zero, messages
-    assert all(phrase in message for message in messages for phrase in phrases), messages
 
 
 class Rounding(SGD):
@@ -78,7 +73,9 @@ def test_an_optimizer_that_rounds_at_random_draws_as_one_process_would(rt, sourc
     assert_same(model.state_dict(), reference.state_dict())
 
 
-@ranks.case(each=[{"how": how, **one} for how in ("add_param_group", "prepare", "new optimizer") for one in STRATEGIES])
+@ranks.case(
+    each=[{"how": how, **one} for how in ("add_param_group", "prepare", "new optimizer", "call") for one in STRATEGIES]
+)
 def test_a_layer_that_is_replaced_after_prepare_gets_rank_zeros_values(rt, how):
     def run(rt, model, optimizer):
         train(rt, model, optimizer, 3)
@@ -88,24 +85,14 @@ def test_a_layer_that_is_replaced_after_prepare_gets_rank_zeros_values(rt, how):
             model = rt.prepare(model)
         if how == "new optimizer":
             optimizer = rt.prepare(adamw(model.parameters())) if rt else adamw(model.parameters())
+        elif how == "call":
+            optimizer = adamw(model.parameters())
         else:
             optimizer.add_param_group({"params": model[2].parameters()})
         train(rt, model, optimizer, 3)
         return whole(model.state_dict())
 
     assert_same(run(rt, *prepared(rt)), run(None, reference := mlp(), adamw(reference.parameters())))
-
-
-@ranks.case
-def test_a_new_layer_that_nothing_has_prepared_is_named_at_its_first_step(rt):
-    model, optimizer = prepared(rt)
-    train(rt, model, optimizer, 2)
-    torch.manual_seed(rt.global_rank)
-    model[2] = nn.Linear(8, 1).double()
-    with told() as messages:
-        train(rt, model, adamw(model.parameters()), 1)
-    assert_one_warning(rt, messages, "Sequential.2.weight", "rt.prepare(model) again")
-    assert_ranks_equal(rt, model.parameters())
 
 
 class SetsItself(nn.Module):
@@ -122,23 +109,89 @@ class SetsItself(nn.Module):
         return x * self.scale
 
 
-@ranks.case(each=STRATEGIES)
-def test_a_layer_that_sets_itself_from_its_first_batch_keeps_rank_zeros_values(rt):
+@ranks.case
+def test_a_layer_that_sets_itself_from_its_first_batch_is_a_stop(rt):
     model, optimizer = prepared(rt, lambda each: SGD(each, 0), nn.Sequential(SetsItself(), mlp()))
-    with told() as messages:
-        train(rt, model, optimizer, 3)
-    assert_one_warning(rt, messages, "scale", "rank 0", "before prepare")
-    assert_same(whole(model.state_dict())["0.scale"], 1 / regression(4).tensors[0][:2].std(0))
+    with pytest.raises(core.CoreError, match=r"different values of Sequential.0.scale.*before prepare"):
+        train(rt, model, optimizer, 1)
+    rt.broadcast_(model[0].scale)
+    train(rt, model, optimizer, 3)
+    assert_same(model[0].scale, 1 / regression(4).tensors[0][:2].std(0))
+
+
+@ranks.case
+def test_an_embedding_that_renormalizes_the_rows_that_it_reads_is_a_stop(rt):
+    model, optimizer = prepared(rt, model=nn.Embedding(4, 9, max_norm=1))
+    rt.backward(model(torch.tensor([rt.global_rank])).sum())
+    with pytest.raises(core.CoreError, match=r"different values of Embedding.weight.*max_norm"):
+        rt.optimizer_step(optimizer)
+
+
+class Codebook(nn.Linear):
+    """Its buffer follows the batches."""
+
+    def __init__(self, reduce=lambda value: value):
+        torch.manual_seed(0)
+        super().__init__(4, 1, dtype=torch.float64)
+        self.reduce = reduce
+        self.register_buffer("centre", torch.zeros(4, dtype=torch.float64))
+
+    def forward(self, x):
+        self.centre.lerp_(self.reduce(x.mean(0)), 0.5)
+        return super().forward(x - self.centre)
 
 
 @ranks.case(each=STRATEGIES)
-def test_a_rate_that_differs_by_rank_is_named_before_it_is_used(rt):
+def test_a_buffer_that_follows_the_batch_is_a_stop_until_the_model_reduces(rt):
+    with pytest.raises(core.CoreError, match=r"different values of \w*Codebook.centre.*rt.all_reduce.*rt.broadcast_"):
+        train(rt, *prepared(rt, model=Codebook()), 1)
+    rt.close()
+    with core.Runtime(strategy=rt.strategy.name) as rt:
+        model, optimizer = prepared(rt, model=Codebook(lambda value: rt.all_reduce(value, "mean")))
+        train(rt, model, optimizer, 3)
+        train(None, reference := Codebook(), adamw(reference.parameters()), 3)
+        assert_same(whole(model.state_dict()), reference.state_dict())
+
+
+@ranks.case(each=[{"by_hand": True}, {"by_hand": False, "options": {"ddp": {"broadcast_buffers": True}}}])
+def test_a_script_can_ask_for_rank_zeros_buffers(rt, by_hand):
+    model, optimizer = prepared(rt, model=Codebook())
+    if by_hand:
+        model.register_forward_hook(lambda *_: rt.broadcast_(list(model.buffers())) and None)
+    train(rt, model, optimizer, 1)
+    assert_same(model.centre, regression(4).tensors[0][:2].mean(0) / 2)
+
+
+@ranks.case(each=[{"kind": "model"}, {"kind": "copy"}, {"kind": "list"}])
+def test_running_statistics_that_no_step_follows_are_those_of_all_ranks(rt, kind):
+    data = regression(12)
+    model, loader = rt.prepare(nn.BatchNorm1d(4).double(), DataLoader(data, 3))
+    model = swa_utils.AveragedModel(model) if kind == "copy" else model
+    own = [x.chunk(2)[rt.global_rank] for x in data.tensors[0].chunk(2)]
+    swa_utils.update_bn(own if kind == "list" else loader, model)
+    if kind == "list":  # nothing has told the runtime, until an evaluation begins
+        with torch.no_grad():
+            next(iter(loader))
+    assert_ranks_equal(rt, model.state_dict().values())
+    assert_same((model.module if kind == "copy" else model).running_mean, data.tensors[0].mean(0))
+
+
+@ranks.case(sizes=[3])
+def test_running_statistics_that_do_not_train_keep_their_bits(rt):
+    model = nn.Sequential(nn.Linear(4, 99), nn.BatchNorm1d(99).eval())
+    before = model[1].running_mean.normal_().clone()
+    model, optimizer = prepared(rt, model=model)
+    rt.backward(model(torch.randn(2, 4)).mean())
+    rt.optimizer_step(optimizer)
+    assert torch.equal(model[1].running_mean, rt.broadcast(before))
+
+
+@ranks.case(each=STRATEGIES)
+def test_a_rate_that_differs_by_rank_is_a_stop_before_it_is_used(rt):
     model, optimizer = prepared(rt, lambda each: SGD(each, 0.1 * (1 + rt.global_rank)))
-    with told() as messages:
-        train(rt, model, optimizer, 5)
-    assert_one_warning(rt, messages, "lr is 0.1 on rank 0 and 0.2 on rank 1", "rt.broadcast")
-    train(None, reference := mlp(), SGD(reference.parameters(), 0.1), 5)
-    assert_same(whole(model.state_dict()), reference.state_dict())
+    with pytest.raises(core.CoreError, match=r"lr is 0.1 on rank 0 and 0.2 on rank 1.*rt.broadcast"):
+        train(rt, model, optimizer, 1)
+    assert_same(whole(model.state_dict()), mlp().state_dict(), atol=0)
 
 
 @ranks.case
@@ -152,15 +205,12 @@ def test_the_ranks_compare_at_powers_of_two_and_then_at_an_interval(rt):
 
 
 @ranks.case
-def test_a_write_on_one_rank_is_named_once_and_undone_each_time(rt):
+def test_the_smallest_write_on_one_rank_is_a_stop(rt):
     model, optimizer = prepared(rt)
-    with told() as messages:
-        for _ in range(2):
-            train(rt, model, optimizer, 2)
-            model[0].bias.data[3] += 1e-12 * rt.global_rank
-            train(rt, model, optimizer, 2)
-            assert_ranks_equal(rt, [*model.parameters(), *(each["exp_avg"] for each in optimizer.state.values())])
-    assert_one_warning(rt, messages, "different values of Sequential.0.", "rt.broadcast_")
+    train(rt, model, optimizer, 2)
+    model[0].bias.data[3] += 1e-12 * rt.global_rank
+    with pytest.raises(core.CoreError, match=r"different values of Sequential.0.*rt.broadcast_"):
+        train(rt, model, optimizer, 2)
 
 
 @ranks.case(each=[{"what": what} for what in ("weight", "buffer", "lr")])
@@ -173,12 +223,9 @@ def test_a_save_compares_the_ranks(rt, what):
         optimizer.param_groups[0]["lr"] += rt.global_rank
     else:
         (model[2].weight if what == "weight" else model.prototypes).data += rt.global_rank
-    with shared_folder(rt) as folder, told() as messages:
+    name = {"buffer": "Sequential.prototypes", "weight": "Sequential.2.weight"}.get(what, what)
+    with shared_folder(rt) as folder, pytest.raises(core.CoreError, match=name):
         rt.save(folder, {"model": model, "optimizer": optimizer})
-    assert_one_warning(
-        rt, messages, {"buffer": "Sequential.prototypes", "weight": "Sequential.2.weight"}.get(what, what)
-    )
-    assert_ranks_equal(rt, [*model.state_dict().values(), torch.tensor(optimizer.param_groups[0]["lr"])])
 
 
 @ranks.case(each=[{"what": "weight"}, {"what": "betas"}], debug=True)
@@ -197,7 +244,7 @@ def test_debug_stops_at_the_first_step_with_a_difference(rt, what):
 def test_a_change_of_structure_on_one_rank_is_refused(rt):
     model, optimizer = prepared(rt)
     if rt.is_global_zero:
-        model.extra = nn.Parameter(torch.ones(1), requires_grad=False)
+        model.register_buffer("extra", torch.ones(1))
     with pytest.raises(core.CoreError, match="Make each change to a prepared model on every rank"):
         train(rt, model, optimizer, 1)
 

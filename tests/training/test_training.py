@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_parity, assert_ranks_equal, assert_same, mlp, plain_loss, regression, told
+from support import Ranks, adamw, assert_parity, assert_ranks_equal, assert_same, mlp, plain_loss, regression
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.optim import LBFGS, SGD
@@ -64,7 +64,7 @@ def test_ddp_options_reach_ddp_and_close_lets_it_go(rt):
 
 
 @ranks.case(sizes=[2], each=[{"compiled": "nothing"}, {"compiled": "blocks"}, {"compiled": "all"}])
-def test_a_large_model_overlaps_unless_its_gradients_come_at_once(rt, compiled):
+def test_a_large_model_is_left_to_ddp(rt, compiled):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 1900), nn.Linear(1900, 1900), nn.Linear(1900, 1)).double()
     torch.compiler.reset()  # or the earlier cases use up the recompilations
@@ -74,7 +74,7 @@ def test_a_large_model_overlaps_unless_its_gradients_come_at_once(rt, compiled):
         model = nn.Sequential(*(torch.compile(each, backend="aot_eager") for each in model))
     assert_parity(rt, model, regression(5), optimizer=lambda parameters: SGD(parameters, 1e-3), epochs=1)
     [overlap] = rt.strategy._overlaps.values()
-    assert (overlap._ddp is None) == (compiled == "all")
+    assert overlap._ddp is not None
 
 
 class Branches(nn.Module):
@@ -108,7 +108,7 @@ class Layouts(nn.Module):
 
 
 @ranks.case(sizes=[2], each=[{"limit": limit} for limit in (0, 60, 300)])
-def test_gradients_that_are_too_large_to_pack_are_averaged_in_place(rt, limit):
+def test_gradients_of_any_layout_are_averaged_in_packs_of_any_size(rt, limit):
     torch.manual_seed(0)
     with patch("core._training.reducer.PACK_BYTES", limit):
         assert_parity(rt, Layouts(), optimizer=lambda parameters: SGD(parameters, 0.05, weight_decay=0.1))
@@ -136,21 +136,12 @@ class TwoTypes(nn.Module):
         return self.layers(x) + 0 * self.idle.sum()
 
 
-@ranks.case(
-    sizes=[2, 3], each=[{"kind": kind, "limit": limit} for kind in ("usual", "shared", "odd") for limit in (1, 60)]
-)
-def test_a_large_model_that_cannot_overlap_sends_its_usual_gradients_together(rt, kind, limit):
+@ranks.case(sizes=[2, 3], each=[{"kind": kind, "limit": limit} for kind in ("usual", "shared") for limit in (1, 60)])
+def test_gradients_of_two_dtypes_or_in_one_tensor_are_averaged_in_packs_of_any_size(rt, kind, limit):
     torch.manual_seed(0)
-    model = {"usual": TwoTypes, "shared": Shared, "odd": Layouts}[kind]()
-    with (
-        patch("builtin_plugins.strategies.overlap.BUCKET_BYTES", 0),
-        patch("builtin_plugins.strategies.overlap.Overlap._suits", return_value=False),
-        patch("builtin_plugins.strategies.together.IN_PLACE_BYTES", limit),
-        patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as all_reduce,
-    ):
+    model = {"usual": TwoTypes, "shared": Shared}[kind]()
+    with patch("core._training.reducer.PACK_BYTES", limit):
         assert_parity(rt, model, optimizer=lambda parameters: SGD(parameters, 0.05, weight_decay=0.1))
-    went_together = any(call.kwargs.get("async_op") for call in all_reduce.call_args_list)
-    assert went_together == (kind == "usual" or (kind, limit) == ("shared", 60))
 
 
 LOSSES = {
@@ -346,28 +337,6 @@ def test_ranks_start_from_rank_zeros_weights_and_must_have_the_same_model(rt):
         rt.prepare(nn.Linear(4, 1 + rt.global_rank))
     with pytest.raises(core.CoreError, match="Run one batch through the model before prepare"):
         rt.prepare(nn.LazyLinear(1))
-
-
-@ranks.case(sizes=[2], each=[{"style": "ahead"}, {"style": "list"}, {"style": "zip"}])
-def test_an_uneven_batch_that_cannot_be_matched_is_reported_once_and_not_weighed(rt, style):
-    model, loader, other = rt.prepare(mlp(), DataLoader(regression(7), 2), DataLoader(regression(8), 2))
-
-    def ahead(batches):
-        held = next(batches := iter(batches))
-        for batch in batches:
-            yield held
-            held = batch
-        yield held
-
-    batches = {"ahead": ahead, "list": list, "zip": lambda a: (b for _, b in zip(a, other, strict=True))}[style](loader)
-    with told() as messages:
-        for x, y in batches:
-            model.zero_grad()
-            local = torch.autograd.grad(plain_loss(model, x, y), model[0].bias)[0]
-            rt.backward(plain_loss(model, x, y))
-            assert_same(model[0].bias.grad, rt.all_reduce(local, "mean"))
-    assert len(messages) == rt.is_global_zero
-    assert all("drop_last=True" in message for message in messages)
 
 
 @ranks.case(sizes=[2])

@@ -1,0 +1,99 @@
+"""Where each parameter's gradient stands, and which parameters are stepped together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from weakref import ref
+
+import attrs
+from attrs import define
+from torch import Tensor
+
+from core._distributed.shards import Shards
+from core._training.counts import Count
+from core._utils.references import TensorMap
+
+
+class Stage(Enum):
+    """Where a gradient stands. It never carries the loss scale."""
+
+    EMPTY = auto()  # It is zeros or None. This begins with `zero_grad`.
+    LOCAL = auto()  # It is this rank's own. This begins with a backward inside `no_sync`, or when the script sets it.
+    REDUCED = auto()  # It is what one process would hold. This begins with any other backward.
+    USED = auto()  # A step has used it, and nothing has been added since.
+
+
+@define(eq=False)
+class GradientSet:
+    """The parameters that the same optimizers hold, so that their gradients are stepped and zeroed together.
+
+    Attributes:
+        optimizers: The numbers of those optimizers.
+        count: What `backward(count=)` has put into the gradients since their last step, if anything.
+        overflow: Whether a backward since then has overflowed. It stays on the device.
+    """
+
+    optimizers: frozenset[int] = frozenset()
+    count: Count | None = None
+    overflow: Tensor | None = None
+
+
+Members = dict[GradientSet, list[Tensor]]
+
+
+class States:
+    """Keeps each gradient's stage, with the identity and the version that show whether the script has changed it."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._version_of = shards.version_of
+        self._stamps: dict[int, tuple[Stage, Callable[[], Tensor | None], int]] = {}
+        self._unowned = GradientSet()
+        self._sets: dict[frozenset[int], GradientSet] = {}
+        self.set_of = TensorMap[GradientSet]()
+
+    def stage(self, parameter: Tensor) -> Stage:
+        return self._stamps.get(id(parameter), (Stage.EMPTY,))[0]
+
+    def stamp(self, parameters: Iterable[Tensor], stage: Stage | None = None) -> None:
+        """Note the gradients as they are now. Without `stage`, each keeps its own."""
+        for parameter in parameters:
+            if (grad := parameter.grad) is None:
+                self._stamps.pop(id(parameter), None)
+            else:
+                # torch may have to swap a subclass, which it refuses if that has a weak reference.
+                reference = ref(grad) if type(grad) is Tensor else _holding(grad)
+                self._stamps[id(parameter)] = stage or self.stage(parameter), reference, self._version_of(grad)
+
+    def has_changed(self, parameter: Tensor) -> bool:
+        """Whether something else has set, removed or written to the gradient since its stamp."""
+        grad, stamp = parameter.grad, self._stamps.get(id(parameter))
+        if grad is None or stamp is None:
+            return grad is not None or stamp is not None
+        return stamp[1]() is not grad or stamp[2] != self._version_of(grad)
+
+    def grouped(self, parameters: Iterable[Tensor]) -> Members:
+        found: Members = {}
+        for parameter in parameters:
+            found.setdefault(self.set_of.by_id.get(id(parameter), self._unowned), []).append(parameter)
+        return found
+
+    def is_stepped(self, gradient_set: GradientSet) -> bool:
+        """Whether an optimizer holds the set, or may, since none is known yet."""
+        return bool(gradient_set.optimizers) or not self._sets
+
+    def add_optimizer(self, number: int, parameters: Iterable[Tensor]) -> None:
+        """Move an optimizer's parameters to its sets. A new set goes on from the one that they leave."""
+        for old, members in self.grouped(parameters).items():
+            optimizers = old.optimizers | {number}
+            new = self._sets.setdefault(optimizers, attrs.evolve(old, optimizers=optimizers))
+            for parameter in members:
+                self.set_of[parameter] = new
+
+    def clear(self) -> None:
+        self._stamps.clear()
+        self.set_of.clear()
+
+
+def _holding(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
