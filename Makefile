@@ -5,7 +5,8 @@ TORCHVISION ?= torchvision==0.28.0
 BIN := .venv/bin
 WEED := build/seaweedfs/bin/weed
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := -m pytest -n 2 --dist loadfile
+# Three workers keep two cores busy, since the tests of hangs and signals mostly wait. A file's cases share their ranks.
+PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow test-versions fuzz lint docs
 .PHONY: bench bench-models clean
@@ -20,9 +21,9 @@ test-all: test test-cluster test-stores test-slow test-versions
 
 test-slow: .venv/.ready .venv-xla/.ready $(WEED)
 	tests/cluster/install.sh
-	$(BIN)/python -m pytest -n 2 --slow -m slow
+	$(BIN)/python -m pytest -n 3 --dist worksteal --slow -m slow
 	$(BIN)/python -m pytest --slow -m slow tests/cluster tests/stores
-	.venv-xla/bin/python -m pytest -n 2 --slow -m slow tests/xla
+	.venv-xla/bin/python -m pytest -n 2 --dist worksteal --slow -m slow tests/xla
 
 # The main tests, on the oldest versions that we claim and on the newest.
 MAIN_TESTS := $(addprefix tests/,checkpoint distributed exact/test_draws.py launch/test_launch.py loaders model \
@@ -41,12 +42,12 @@ test-cpu: .venv/.ready
 	$(BIN)/python $(PYTEST)
 
 test-xla: .venv-xla/.ready
-	.venv-xla/bin/python $(PYTEST) tests/xla
+	.venv-xla/bin/python -m pytest -n 2 --dist worksteal tests/xla
 
 # Needs root. Slurm and MPI run inside namespaces that the tests make and remove.
 test-cluster: .venv/.ready
 	tests/cluster/install.sh
-	$(BIN)/python $(PYTEST) tests/cluster
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/cluster
 
 # Starts an S3 server on loopback.
 test-stores: .venv/.ready $(WEED)

@@ -30,6 +30,7 @@ import sysconfig
 import tempfile
 import threading
 import types
+from importlib.util import find_spec
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
@@ -165,9 +166,29 @@ def install():
         subprocess.Popen._execute_child = _fork_or_execute
 
 
+def _imports_of_torch_xla():
+    """Return the modules that torch_xla imports. It reads the environment at import, so only a copy may load it."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    if not (pid := os.fork()):
+        try:
+            importlib.import_module("torch_xla")
+            writer.send([name for name in sys.modules if not name.startswith(("torch_xla", "_XLAC"))])
+        finally:
+            os._exit(0)
+    writer.close()
+    names = reader.recv()
+    os.waitpid(pid, 0)
+    return names
+
+
 def _preload():
     for name in PRELOADED:
         importlib.import_module(name)
+    if (os.environ.get("PJRT_DEVICE"), os.environ.get("TPU_SKIP_MDS_QUERY")) == ("CPU", "1") and find_spec("torch_xla"):
+        for name in _imports_of_torch_xla():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        assert "torch_xla" not in sys.modules
     for package in map(importlib.import_module, PACKAGES):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             with contextlib.suppress(Exception):  # the test that needs it will say what is wrong

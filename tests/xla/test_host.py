@@ -120,6 +120,7 @@ def test_what_cannot_work_is_refused_with_the_cure(machine, settings, variables,
         core.Runtime(**settings)
 
 
+@pytest.mark.cold
 def test_installing_by_name_from_wheels_and_uninstalling(installed, wheels, tmp_path):
     def chosen():
         result = installed.run("python", "-X", "importtime", "-m", "core", "list-plugins", "--json")

@@ -221,7 +221,7 @@ def test_replicas_that_are_threads():
 def test_a_replicas_failure_ends_the_job_with_its_cause(tmp_path, fault, message):
     source = f"""
         import core
-        with core.Runtime(timeout=5) as rt:
+        with core.Runtime(timeout=3) as rt:
             if rt.global_rank == 1:
                 {fault}
     """
@@ -255,7 +255,7 @@ def test_replicas_that_are_threads_hear_of_a_signal():
 
 def test_a_lone_save_is_reported(tmp_path):
     with pytest.raises(core.RankError, match=r"rank\(s\) \[1\] have not joined.*`save` included"):
-        core.launch(lambda rt: rt.save(tmp_path, {}) if rt.is_global_zero else time.sleep(30), timeout=5, **REPLICAS)
+        core.launch(lambda rt: rt.save(tmp_path, {}) if rt.is_global_zero else time.sleep(30), timeout=3, **REPLICAS)
 
 
 def train_a_loose_parameter(rt):
