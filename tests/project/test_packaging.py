@@ -81,6 +81,7 @@ def test_the_demo_trains_outside_the_checkout(installer, source, wheels, tmp_pat
     assert "epochs" not in result.stderr  # no progress bar, since this is no terminal
 
 
+@pytest.mark.cold
 def test_discovery_survives_damaged_and_leftover_metadata(installed, tmp_path):
     installed.install(project(tmp_path / "sources", "alpha", PLUGIN))
     for folder in ("alpha-0.1.dist-info", "alpha-9.0.dist-info", "core-0.0.1.dist-info"):
