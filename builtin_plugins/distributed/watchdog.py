@@ -68,6 +68,7 @@ class Watchdog:
         self._departures = Departures(rendezvous, self._rank, count_calls())
         self._main, self._calls, self._since = threading.get_ident(), count_calls(), time.monotonic()
         self._answered_roll, self._has_reported_wait, self._rounds, self._has_left = 0, False, 0, False
+        self.listeners: list[Callable[[dist.Store], None]] = []  # the thread calls each in every round
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="core-watch", daemon=True)
         self._thread.start()
@@ -90,6 +91,8 @@ class Watchdog:
                     self._end_stuck_rank(cause)
                 if store:
                     self._answer_roll()
+                    for listener in self.listeners:
+                        listener(store)
                     if not self._has_reported_wait and time.monotonic() - self._since > self._timeout:
                         self._look_for_hang()
                 self._rounds += 1

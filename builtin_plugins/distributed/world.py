@@ -138,6 +138,12 @@ class World:
             self._group(ranks, "gloo")
         return self._group(ranks)
 
+    def spare_group(self) -> Any:
+        """Make a gloo group of all ranks that no collective of the runtime uses."""
+        with listening_on(self._interface):
+            self._groups[key := (tuple(range(self._size)), "spare")] = dist.new_group(None, self._timeout, "gloo")
+        return self._groups[key]
+
     def device_mesh(self, sizes: Mapping[str, int]) -> DeviceMesh:
         """Build a mesh from our own groups, which have the run's timeout and network interface, and end with it."""
         grid, ours = torch.arange(self._size, device="cpu").reshape(*sizes.values()), []
