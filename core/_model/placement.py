@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import GetSetDescriptorType
 from typing import Any
 
 import torch
@@ -38,6 +39,20 @@ def slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
         yield from ((module, *each) for each in module.named_buffers(recurse=False, remove_duplicate=False))
 
 
+class _Replaced(nn.Parameter):
+    """A parameter whose shard has taken its place. A script that listed it before `prepare` now acts on that shard."""
+
+    successor: Tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tree(lambda each: each.successor if type(each) is cls else each, (args, kwargs or {}))
+        if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
+            # The shard's class may have its own version of such an attribute, as of `grad` or `data`.
+            return getattr(getattr(type(args[0]), descriptor.__name__), function.__name__)(*args)
+        return function(*args, **kwargs)
+
+
 class Placement:
     """Remembers which tensor took the place of which, for as long as something still holds the old one."""
 
@@ -65,6 +80,8 @@ class Placement:
                 setattr(module, name, self.current(old))
             elif new is not old:
                 self._successors[old] = new
+                if type(old) is nn.Parameter and hasattr(new, "device_mesh"):
+                    old.__class__, vars(old)["successor"] = _Replaced, new
 
     def move(self, model: nn.Module, device: torch.device) -> None:
         with self.replacing(model):
