@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 
 def vendor_device_type() -> str:
@@ -26,38 +25,9 @@ def preload_compiler() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
-
-
-def is_newest_in_graph(tensor: Tensor) -> bool:
-    """This thread has recorded no operation since the one that made it."""
-    node: Any = tensor.grad_fn
-    return node is not None and bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
-
-
 def gradient_hooks(tensor: Tensor) -> Mapping[int, Callable[[Tensor], Tensor | None]]:
     """What `register_hook` has put on it. The mapping follows later removals."""
     return tensor._backward_hooks or {}
-
-
-def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
-    """By operator, the functions that run in place of DTensor's own rules. Each takes the operator, args and kwargs."""
-    from torch.distributed.tensor import DTensor
-
-    handlers: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
-    return handlers
-
-
-def operators_on_lists() -> list[Any]:
-    """Those with which torch's optimizers and its clipping work on many tensors at once, each one alone."""
-    aten = torch.ops.aten
-    kinds = "add sub mul div lerp addcmul addcdiv sqrt rsqrt pow neg abs sign reciprocal maximum minimum copy zero"
-    names = [f"_foreach_{name}{end}" for name in f"{kinds} clamp_min clamp_max norm".split() for end in ("", "_")]
-    names += [f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
-    found = [getattr(aten, name) for name in names if hasattr(aten, name)]
-    every = [getattr(operator, each) for operator in found for each in operator.overloads()]
-    return [each for each in every if str(each._schema.arguments[0].type) == "List[Tensor]"]
 
 
 def writes_in_place(operator: Any) -> bool:
@@ -65,37 +35,17 @@ def writes_in_place(operator: Any) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    return tensor._version
+    """Return how often a tensor has been written to. One of inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
-def local_tensor(tensor: Any) -> Tensor:
-    """`DTensor.to_local()` outside autograd, at a tenth of the cost."""
-    local: Tensor = tensor._local_tensor
-    return local
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Return this rank's numbers of any tensor. It is `DTensor.to_local()` outside autograd, at a tenth of the cost."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
-def makes_dtensor(node: Any) -> bool:
-    """This node of a graph is that of `DTensor.from_local`."""
-    return type(node).__name__ == "_FromTorchTensorBackward"
-
-
-class _Wait(torch.autograd.Function):
-    """In torch 2.9, autograd cannot follow the wait itself."""
-
-    @staticmethod
-    def forward(context: Any, pending: Any) -> Any:
-        return pending.wait().detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-def waited_for(tensor: Tensor) -> Tensor:
-    """A plain tensor, in place of one whose collective may still run."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-    return _Wait.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor  # type: ignore[no-untyped-call]
+def set_local_tensor(tensor: Any, local: Tensor) -> None:
+    tensor._local_tensor = local
 
 
 def forget_meshes() -> None:
@@ -103,18 +53,8 @@ def forget_meshes() -> None:
     from torch.distributed.tensor import DTensor, _redistribute
 
     DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
-    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
-    getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
-
-
-def keeps_strided_shards(mesh: Any) -> bool:
-    """Whether arithmetic on a mesh of two axes remembers that the second one has split a dimension first."""
-    from torch.distributed.tensor import DTensor, Shard
-    from torch.distributed.tensor.placement_types import _StridedShard
-
-    placements = [_StridedShard(0, split_factor=mesh.size(1)), Shard(0)]
-    tensor = DTensor.from_local(torch.zeros(2, device=mesh.device_type), mesh, placements, run_check=False)
-    return hasattr(tensor.add(tensor, alpha=2).placements[0], "split_factor")  # type: ignore[attr-defined]
+    torch._C._clear_DTensor_sharding_propagator_cache()
+    _redistribute.clear_redistribute_planner_cache()
 
 
 def let_go_of_groups(mesh: Any) -> None:
@@ -124,24 +64,24 @@ def let_go_of_groups(mesh: Any) -> None:
 
 def root_of(mesh: Any) -> Any:
     """The mesh that this one is a slice of."""
-    if hasattr(mesh, "_get_root_mesh"):
-        return mesh._get_root_mesh()
-    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)
+    return mesh._get_root_mesh()
 
 
 def module_hooks(module: torch.nn.Module) -> list[MutableMapping[int, Any]]:
-    kinds = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
-    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
+    return [module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks]
 
 
-def _fsdp_groups(block: Any) -> list[Any]:
-    state = block._get_fsdp_state()
-    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+def _fsdp_groups(block: Any) -> Any:
+    return block._get_fsdp_state()._fsdp_param_groups
+
+
+def _fsdp_parameters(block: Any) -> list[Any]:
+    return [each for group in _fsdp_groups(block) for each in group.fsdp_params]
 
 
 def shards_of(block: Any) -> list[Tensor]:
     """The parameters that `fully_shard` has taken for this block itself."""
-    return [each.sharded_param for group in _fsdp_groups(block) for each in group.fsdp_params]
+    return [each.sharded_param for each in _fsdp_parameters(block)]
 
 
 def data_meshes_of(block: Any) -> list[Any]:
@@ -149,91 +89,55 @@ def data_meshes_of(block: Any) -> list[Any]:
 
 
 def is_fsdp_attribute(name: str) -> bool:
-    """`fully_shard` keeps its state under this name in a module."""
-    return name.startswith("__composable_api")
+    """Say whether `fully_shard` keeps its state, or a mark for other libraries, under this name in a module."""
+    return name.startswith(("__composable_api", "_is_fsdp_managed"))
 
 
-def run_before_fsdp(block: Any, handle: Any) -> None:
-    """Move the newest forward hook to just before that of `fully_shard`."""
-    hooks, theirs = block._forward_hooks, getattr(block._get_fsdp_state()._post_forward_hook_handle, "id", None)
-    for key in list(hooks)[list(hooks).index(theirs) if theirs in hooks else 0 :]:
-        if key != handle.id:
-            hooks.move_to_end(key)
-
-
-def tensors_that_fsdp_sees(output: Any) -> Sequence[Tensor]:
-    """Those in a block's output whose gradients make `fully_shard` gather the weights."""
-    from torch.distributed.fsdp import _common_utils
-
-    find = getattr(_common_utils, "collect_grad_tensors", tree_leaves)
-    return [each for each in find(output) if isinstance(each, Tensor) and each.requires_grad]
-
-
-@contextlib.contextmanager
-def neither_freed_nor_reduced(block: Any) -> Iterator[None]:
-    """Meanwhile the block keeps its gathered weights, and their gradients."""
+def remove_fsdp_hooks(block: Any) -> None:
+    """Leave it to the caller to begin and end each forward, and to show the shards to `state_dict`."""
+    block._get_fsdp_state()._pre_forward_hook_handle.remove()
+    block._get_fsdp_state()._post_forward_hook_handle.remove()
     for group in _fsdp_groups(block):
-        group.reshard = group.post_backward = lambda *_: None
-    try:
-        yield
-    finally:
-        for group in _fsdp_groups(block):
-            del group.reshard, group.post_backward
+        group._register_state_dict_hooks = lambda: None
 
 
-def reduce_and_free(block: Any) -> None:
-    for group in _fsdp_groups(block):
-        group.post_backward()
+def begin_forward(root: Any, block: Any, args: Any, kwargs: Any) -> Any:
+    """Gather a block's weights, and return its inputs. The first block to run would take itself for the root."""
+    root._get_fsdp_state()._lazy_init()
+    return block._get_fsdp_state()._pre_forward(block, args, kwargs)
 
 
-def never_free(block: Any) -> None:
-    """The memory of the block's gathered weights stays, so a graph that has saved them can run at any time."""
-    for group in _fsdp_groups(block):
-        for each in group.fsdp_params:
-            each.free_unsharded_param = lambda: None
+def end_forward(block: Any, output: Any) -> Any:
+    return block._get_fsdp_state()._post_forward(block, (), output)
 
 
-def keep_after_this_forward(block: Any) -> None:
-    """Where `fully_shard` would free the gathered weights, the modules only get their shards back."""
-
-    def show_shards(group: Any) -> None:
-        del group.reshard
-        for each in group.fsdp_params:
-            each._setattr_on_modules(each.sharded_param)
-
-    for group in _fsdp_groups(block):
-        group.reshard = functools.partial(show_shards, group)
+def begin_backward(block: Any) -> None:
+    """Gather a block's weights from a hook, unless they are there, and have its gradients reduced."""
+    block._get_fsdp_state()._pre_backward(None)
 
 
-def is_gathered(block: Any) -> bool:
-    return any(group.is_unsharded for group in _fsdp_groups(block))
+def reset_after_error(block: Any) -> None:
+    """Call `reset_iter_state` on the block's root, and drop the gradients that were still to be reduced."""
+    for each in _fsdp_parameters(block):
+        getattr(each, "_unsharded_param", torch.empty(0)).grad = None
+    block._get_fsdp_state()._state_ctx.all_states[0]._reset_iter_state()
 
 
-def show_gathered(block: Any) -> None:
-    """Give the modules the weights that were kept."""
-    for group in _fsdp_groups(block):
-        for each in group.fsdp_params if group.is_unsharded else ():
-            each.to_unsharded()
+def refresh_shards(block: Any) -> None:
+    """Have `fully_shard` gather from the memory that the shards have now."""
+    for each in _fsdp_parameters(block):
+        if each._sharded_param_data.data_ptr() != each._sharded_local_tensor.data_ptr():
+            each.reset_sharded_param()
 
 
-def expect_end_of_backward(root: Any) -> None:
-    """From a hook: have `fully_shard` finish this backward, though none of its own hooks may run."""
-    root._get_fsdp_state()._register_root_post_backward_final_callback()
+def tensors_with_gradients(output: Any) -> Sequence[Tensor]:
+    """Find the tensors in a block's output whose gradients make `fully_shard` gather the weights."""
+    return importlib.import_module("torch.distributed.fsdp._common_utils").collect_grad_tensors(output)  # type: ignore[no-any-return]
 
 
-@contextlib.contextmanager
-def around_each_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` gets each `backward` and `autograd.grad` to run, with its outputs, `inputs` and `create_graph`."""
-    original = torch.autograd._engine_run_backward
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(lambda: original(*args, **kwargs), args[0], args[4], args[3])
-
-    torch.autograd._engine_run_backward = run
-    try:
-        yield
-    finally:
-        torch.autograd._engine_run_backward = original
+def has_chosen_inputs() -> bool:
+    """Say whether the running backward is `torch.autograd.grad`, or was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def current_backward() -> int:

@@ -20,6 +20,8 @@ _STYLES = ("column", "row", "whole")
 # The styles in a transformers model's own plan. A layer with any other stays whole, which changes no result.
 _OWN_STYLES = dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "embedding_colwise"), "column")
 _OWN_STYLES |= dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "embedding_rowwise"), "row")
+# The names under which `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
+_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 # Where attention modules keep the width of a head, or else the number of heads.
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
@@ -68,8 +70,8 @@ def _parsed(plan: Any) -> dict[str, Any]:
 
 
 def _fits(path: str, pattern: str) -> bool:
-    """A `*` stays within one part of the path."""
-    parts, patterns = path.split("."), pattern.split(".")
+    """Match a path, with or without the parts that wrappers add. A `*` stays within one part."""
+    parts, patterns = ([part for part in each.split(".") if part not in _WRAPPED] for each in (path, pattern))
     return bool(path or not pattern) and len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
 
 
@@ -96,7 +98,8 @@ def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
             if style == "whole":
                 styles = {key: each for key, each in styles.items() if key not in map(paths.get, module.modules())}
             elif not isinstance(style, str):
-                styles[paths[module]] = style
+                # A wrapper and the module inside it match the same path, and only one of them may be split.
+                styles |= {} if any(name in _WRAPPED for name, _ in module.named_children()) else {paths[module]: style}
             elif _can_split(layer := _layer(module)):
                 styles[paths[layer]] = style
             else:
@@ -110,6 +113,7 @@ def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
 
 def _own_plan(model: nn.Module, size: int) -> Styles:
     styles: Styles = {}
+    paths = {module: path for path, module in model.named_modules()}
     for prefix, owner in model.named_modules():
         for pattern, name in (vars(owner).get("_tp_plan") or {}).items():
             for path, module in owner.named_modules(prefix=prefix):
@@ -118,13 +122,14 @@ def _own_plan(model: nn.Module, size: int) -> Styles:
                     stands_alone = name not in ("colwise", "rowwise") or not pattern.count(".")
                     # A vocabulary often has an odd size, which is no reason to refuse the model.
                     if _can_split(layer) and not (stands_alone and _width(layer, style) % size):
-                        styles[path if layer is module else f"{path}.base_layer"] = style
+                        styles[paths[layer]] = style
     return styles
 
 
 def _layer(module: nn.Module) -> nn.Module:
-    """An adapter, such as LoRA, takes the place of a layer and keeps it inside."""
-    return inner if isinstance(inner := getattr(module, "base_layer", None), nn.Module) else module
+    """Find the layer inside a wrapper, or inside an adapter such as LoRA."""
+    inner = [child for name, child in module.named_children() if name in (*_WRAPPED, "base_layer")]
+    return _layer(inner[0]) if inner else module
 
 
 def _can_split(layer: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch
 from attrs import define
 from torch import Tensor, nn
 
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import Randomness
 from core._exact.exact import Exact
@@ -22,7 +22,17 @@ from core._model.same_data import SameData
 from core._model.view import unwrap
 from core._utils.checksums import checksum
 
-_SAME, _WRITTEN, _RESHAPED = range(3)
+_RESHAPED, _TRAINED = -1, -2
+_PROBLEMS = {
+    _RESHAPED: "got another shape inside rt.unsharded, which its shards cannot take. Resize it before prepare, or put "
+    "a new layer in its place.",
+    _TRAINED: "got a gradient inside rt.unsharded, which would be dropped with the whole weights. Run the backward "
+    "outside, or use torch.autograd.grad; to train this model unsharded, prepare it with plan='whole'.",
+}
+_CONFLICT = (
+    "was given different values by several ranks inside rt.unsharded, and only one can be kept. Write on one rank, as "
+    "under `if rt.is_global_zero:`, or the same on all. For statistics that follow the data, call model.eval() first."
+)
 
 
 @define(eq=False)
@@ -58,34 +68,25 @@ class Unsharded:
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
-        if not isinstance(model, nn.Module) or not self._is_known(unwrap(model)):
-            raise CoreError(f"unsharded needs a prepared model, and this {type(model).__name__} is none. Call prepare.")
+        if not isinstance(model, nn.Module) or model not in self._known:
+            raise CoreError(
+                f"unsharded needs a prepared model, and this {type(model).__name__} is none. Call prepare, or if it is "
+                "a part of a prepared model, give unsharded all of that."
+            )
         if (model := unwrap(model)) in self.models:
             yield
             return
         with ExitStack() as undo:
-            self._note([*self.models, model], undo)
+            undo.callback(self._note, self.models)
+            self._note([*self.models, model])
             undo.enter_context(self._comm.strategy.suspend_sharding(model))
             weights = self._gather(model, undo)
             yield
             self._marker.flush(None)
-            reshaped = self._keep_writes(weights)
-            self._guard_structure(model)
+            self._keep_writes(model, weights)
         self._randomness.align()
-        if reshaped:
-            raise CoreError(
-                f"{type(reshaped[0]).__name__}.{reshaped[1]} got another shape inside rt.unsharded, which its shards "
-                "cannot take, so it is as it was. Resize it before prepare, or put a new layer in its place."
-            )
 
-    def _is_known(self, model: nn.Module) -> bool:
-        if model not in self._known and any(module is model for module in self._known.modules()):
-            raise CoreError(f"This {type(model).__name__} is a part of a prepared model. Give unsharded all of that.")
-        return model in self._known
-
-    def _note(self, models: list[nn.Module], undo: ExitStack | None = None) -> None:
-        if undo:
-            undo.callback(self._note, self.models)
+    def _note(self, models: list[nn.Module]) -> None:
         self.models = models
         if self._same_data:
             self._same_data.is_paused = bool(models)
@@ -109,39 +110,35 @@ class Unsharded:
         return list(weights.values())
 
     def _checksum(self, tensor: Tensor) -> int:
-        """It also sees a write through `.data`. A lazy device would compile a graph for it."""
-        return int(checksum(tensor.cpu() if self._comm.strategy.accelerator.lazy else tensor))
-
-    def _change(self, weight: _Weight) -> int:
-        if (now := weight.current()).shape != weight.held.shape:
-            return _RESHAPED if weight.held is not weight.shown else _SAME
-        return _SAME if self._checksum(now) == weight.checksum else _WRITTEN
+        """Sum a tensor up in a way that sees a write through `.data` too. A lazy device would compile a graph."""
+        return hash((*tensor.shape, int(checksum(tensor.cpu() if self._comm.strategy.accelerator.lazy else tensor))))
 
     @torch.no_grad()
-    def _keep_writes(self, weights: list[_Weight]) -> tuple[nn.Module, str] | None:
-        """Of the ranks that wrote to a weight, the first one counts. Returns the place of one that cannot be kept."""
-        rows, reshaped = self._comm.gather_bytes(bytes(map(self._change, weights))), None
-        for weight, *changes in zip(weights, *rows, strict=True):
-            if _RESHAPED in changes:
-                reshaped = weight.places[0]
-            elif _WRITTEN in changes:
+    def _keep_writes(self, model: nn.Module, weights: list[_Weight]) -> None:
+        """Give all ranks what any has written. Where that would lose something, raise on all, and keep nothing."""
+        structure = zlib.crc32(repr([(name, each.shape) for name, each in model.named_parameters()]).encode())
+        rows = self._comm.gather_integers([structure, *map(self._change, weights)])
+        structures, *columns = zip(*rows, strict=True)
+        for weight, changes in zip(weights, columns, strict=True):
+            if problem := _PROBLEMS.get(min(changes)) or (len(set(changes) - {0}) > 1 and _CONFLICT):
+                raise CoreError(f"{type(weight.places[0][0]).__name__}.{weight.places[0][1]} {problem}")
+        for weight, changes in zip(weights, columns, strict=True):
+            if any(changes):
                 whole = weight.current().detach().to(weight.held.device, weight.held.dtype, copy=True)
-                self._comm.broadcast_into([whole], changes.index(_WRITTEN))
+                self._comm.broadcast_into([whole], changes.index(max(changes)))
                 self._shards.fill(weight.current() if weight.held is weight.shown else weight.held, whole)
             if weight.held is not weight.shown and weight.held.is_leaf:
                 weight.held.requires_grad_(weight.current().requires_grad)
-        if any(each.held is not each.shown and each.shown.grad is not None for each in weights):
-            warn(
-                "The gradients from a backward inside rt.unsharded are dropped with the whole weights. To train this "
-                "model unsharded, prepare it with plan='whole'."
-            )
-        return reshaped
-
-    def _guard_structure(self, model: nn.Module) -> None:
-        """One rank may take a model apart to write it out, as `merge_and_unload` does, but the run ends there."""
-        ours = [zlib.crc32(repr([(name, each.shape) for name, each in model.named_parameters()]).encode())]
-        if any(row != ours for row in self._comm.gather_integers(ours)):
+        if len(set(structures)) > 1:  # one rank may take a model apart to write it out, but the run ends there
             model.register_forward_pre_hook(_refuse_call, prepend=True)
+
+    def _change(self, weight: _Weight) -> int:
+        """Return 0 for no change, a positive number for each new value, or a key of the problems."""
+        if (now := weight.current()).shape != weight.held.shape:
+            return _RESHAPED if weight.held is not weight.shown else 0
+        if weight.held is not weight.shown and weight.shown.grad is not None:
+            return _TRAINED
+        return 0 if (new := self._checksum(now)) == weight.checksum else new % 2**62 + 1
 
 
 def _refuse_call(model: nn.Module, inputs: Any) -> None:

@@ -8,8 +8,9 @@ from copy import deepcopy
 import psutil
 import pytest
 import torch
-from support import Ranks, adamw, assert_parity, assert_same, mlp, regression, told
+from support import Ranks, adamw, assert_parity, assert_same, mlp, regression, told, whole
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -193,10 +194,19 @@ BETWEEN = {
     "writes": lambda self, h: written_to(h),
     "einsum": lambda self, h: attended(h),
     **{name: through_a_view(write) for name, write in WRITES.items()},
+    "cloned": lambda self, h: h[:, :8].clone().mul_(2) + h.clone().mul_(2).view(-1, 8, 3).sum(-1),
 }
 
 
-@ranks.case(sizes=(2,), each=on(TENSOR, how=BETWEEN))
+@ranks.case(sizes=(2,), each=on(TENSOR, how=WRITES))
+def test_a_write_that_a_slice_across_the_ranks_would_miss_is_refused(rt, how):
+    torch.manual_seed(0)
+    assert_parity(rt, Odd(how).double(), plan={"down": "row"}, epochs=1)
+    with pytest.raises(core.CoreError, match=r"writes to one of the two in place.*leave the column layer out"):
+        assert_parity(rt, Odd(how).double(), plan={"up": "column", "down": "row"})
+
+
+@ranks.case(sizes=(2,), each=on(TENSOR, how=[how for how in BETWEEN if how not in WRITES]))
 def test_whatever_happens_between_column_and_row_is_right(rt, how):
     torch.manual_seed(0)
     assert_parity(rt, Odd(how).double(), plan={"up": "column", "down": "row"})
@@ -232,6 +242,63 @@ def test_dropout_on_split_tensors_is_independent_and_replayed_by_a_checkpoint(rt
     rt.backward(output.sum())
     mean = rt.all_reduce(mask.sum(0), "mean", rt.data_group)
     assert_same(model[1].weight.grad.full_tensor()[0], mean, atol=1e-5)
+
+
+class Recomputing(nn.Module):
+    """It checkpoints a method of its own, with dropout between the column and the row layer."""
+
+    def __init__(self, reentrant, part):
+        super().__init__()
+        self.up, self.down, self.reentrant, self.part = nn.Linear(4, 16), nn.Linear(16, 4), reentrant, part
+        self.gain = nn.Parameter(torch.rand(16))
+
+    def rest(self, hidden):
+        heads = F.dropout(hidden.tanh() * self.gain, 0.3).view(1, -1, 2, 8).transpose(1, 2)
+        return self.down(F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3).transpose(1, 2).flatten(2))
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.rest(self.up(x))[0]
+        if self.part == "rest":
+            return checkpoint(self.rest, self.up(x), use_reentrant=self.reentrant)[0]
+        return checkpoint(lambda x: self.rest(self.up(x)), x, use_reentrant=self.reentrant)[0]
+
+
+@ranks.case(
+    each=[each | {"part": part} for each in on(TENSOR, BOTH, reentrant=[False, True]) for part in ("all", "rest")]
+)
+def test_a_checkpoint_inside_a_block_leaves_the_gradients_as_they_are(rt, reentrant, part):
+    def gradients(reentrant):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), Recomputing(reentrant, part), Recomputing(reentrant, part)).double()
+        model = rt.prepare(model, plan={"[12].up": "column", "[12].down": "row"})
+        torch.manual_seed(1)
+        rt.backward(model(regression(6, rt.data_rank).tensors[0]).square().mean())
+        return whole({name: each.grad for name, each in model.named_parameters()})
+
+    assert_same(gradients(reentrant), gradients(None))
+
+
+@ranks.case(each=on(TENSOR, BOTH, kind=["Llama", "hand-written"]))
+def test_a_plan_reaches_the_layers_inside_checkpoint_wrapper(rt, kind):
+    def count_split(model):
+        meshes = [getattr(each, "device_mesh", None) for each in model.parameters()]
+        return sum("tensor" in mesh.mesh_dim_names for mesh in meshes if mesh)
+
+    model, plan = build(kind)
+    expected = count_split(rt.prepare(deepcopy(model), plan=plan))
+    layers = getattr(model, "model", model).layers
+    for at, layer in enumerate(layers):
+        layers[at] = checkpoint_wrapper(layer)
+    assert count_split(assert_trains_alike(rt, model, plan)["model"]) == expected >= 16
+
+
+@ranks.case(sizes=(2,), each=on(TENSOR))
+def test_a_word_beyond_a_split_vocabulary_raises(rt):
+    model = rt.prepare(nn.Sequential(nn.Embedding(6, 2)), plan={"0": "row"})
+    for word in (-1, 6):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            model(torch.tensor([word]))
 
 
 @ranks.case(sizes=(2,), each=on(TENSOR))
@@ -329,6 +396,7 @@ def test_a_write_to_a_slice_of_a_weight_is_kept(rt):
             each[0].weight[3:7][1].fill_(5)
             each[0].weight[6:].clone().zero_()
             nn.init.ones_(each[2].weight[:, 2:6])
+            nn.init.constant_(each[0].bias.chunk(4)[1], 7)
         each[0].bias.data[5].mul_(2)
     assert_same(weights(rt, model), reference.state_dict(), atol=0)
 

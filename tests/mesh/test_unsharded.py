@@ -7,7 +7,7 @@ from copy import deepcopy
 import numpy
 import pytest
 import torch
-from support import Ranks, assert_same, mlp, plain_loss, regression, told
+from support import Ranks, assert_same, mlp, plain_loss, regression
 from torch import nn
 from transformer import build, prepared, texts, train, train_plainly, weights
 
@@ -55,6 +55,24 @@ def test_what_any_rank_writes_is_kept_on_all(rt):
     assert_same(weights(rt, model), other.state_dict())
 
 
+@ranks.case(each=EVERY)
+def test_ranks_that_write_different_values_are_refused_and_the_same_are_kept(rt):
+    model = rt.prepare(mlp(), plan={"0": "column", "2": "row"})
+    with pytest.raises(core.CoreError, match=r"Linear.bias was given different values.*one rank"), rt.unsharded(model):
+        nn.init.constant_(model[0].bias, rt.global_rank)
+    with rt.unsharded(model):
+        nn.init.constant_(model[0].bias, 5)
+    assert weights(rt, model)["0.bias"].tolist() == [5] * 8
+
+
+@ranks.case(each=SHARDED)
+def test_one_rank_may_generate_alone(rt):
+    model, prompt = build("Llama")[0], torch.tensor([[3, 4]])
+    expected, model = model.generate(prompt, max_new_tokens=3), rt.prepare(model)
+    with rt.unsharded(model):
+        assert rt.is_global_zero or torch.equal(model.generate(prompt, max_new_tokens=3), expected)
+
+
 @ranks.case(each=SHARDED)
 def test_what_cannot_be_done_inside_is_named_and_loses_nothing(rt):
     model, x = rt.prepare(mlp(), plan={"0": "column", "2": "row"}), torch.ones(4).double()
@@ -62,10 +80,9 @@ def test_what_cannot_be_done_inside_is_named_and_loses_nothing(rt):
         rt.backward(model(x))
     with pytest.raises(core.CoreError, match="got another shape"), rt.unsharded(model):
         model[0].weight = nn.Parameter(torch.ones(2, 2))
-    with told() as messages, rt.unsharded(model):
+    with pytest.raises(core.CoreError, match=r"got a gradient inside.*plan='whole'"), rt.unsharded(model):
         model(x).backward()
-    assert "plan='whole'" in messages[0]
-    for wrong, message in ((mlp(), "needs a prepared model"), (model[0], "Give unsharded all of that")):
+    for wrong, message in ((mlp(), "needs a prepared model"), (model[0], "give unsharded all of that")):
         with pytest.raises(core.CoreError, match=message), rt.unsharded(wrong):
             pass
     assert_same(model(x), mlp()(x))

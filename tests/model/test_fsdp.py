@@ -7,9 +7,10 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import IS_OLDEST_TORCH, Ranks, adamw, assert_parity, assert_same, mlp, plain_loss, regression, whole
+from support import Ranks, adamw, assert_parity, assert_same, mlp, plain_loss, regression, whole
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 
@@ -57,7 +58,7 @@ class Tower(nn.Module):
         return mse_loss(self(x), y) + self.first(x).square().mean()
 
     def sample(self, number):
-        return self.first(torch.ones(number, 4, dtype=self.temperature.dtype))
+        return torch.ones(number, 4, dtype=self.temperature.dtype) @ self.first.weight.T
 
     def count(self):
         return sum(each.numel() for each in self.parameters())
@@ -95,7 +96,7 @@ def test_a_blocks_output_may_be_changed_in_place(rt):
     assert_parity(rt, model, loss=lambda model, x, y: mse_loss(model(torch.stack([x, x])).mul_(2).mean(0), y))
 
 
-@ranks.case(sizes=(1,) if IS_OLDEST_TORCH else (2, 3))
+@ranks.case(sizes=(2, 3))
 def test_a_branch_may_be_taken_on_one_rank_only(rt):
     class Branching(Tower):
         def forward(self, x):
@@ -118,12 +119,8 @@ def test_the_gradients_of_two_heads_of_one_size_are_not_mixed(rt):
             return (self.right if rt.global_rank else self.left)(x * (rt.global_rank + 1)).sum()
 
     model = rt.prepare(Heads())
-    if IS_OLDEST_TORCH:
-        with pytest.raises(core.CoreError, match="have used different parameters"):
-            rt.backward(model(torch.ones(4)))
-    else:
-        rt.backward(model(torch.ones(4)))
-        assert [each.weight.grad.full_tensor().mean() for each in model.children()] == [0.5, 1]
+    rt.backward(model(torch.ones(4)))
+    assert [each.weight.grad.full_tensor().mean() for each in model.children()] == [0.5, 1]
 
 
 @ranks.case
@@ -267,7 +264,7 @@ def test_shards_in_the_wrong_place_name_the_cure(rt):
     with pytest.raises(core.CoreError, match=r"'methods': \['sample'\]"):
         model.sample(2)
     with tempfile.NamedTemporaryFile(suffix=".pt") as file:
-        torch.save(model.state_dict(), file.name)
+        torch.save({"first.bias": DTensor.from_local(torch.ones(2), model.first.bias.device_mesh)}, file.name)
         with pytest.raises(core.CoreError, match="one rank's part of a sharded weight"):
             rt.load(file.name, {"model": model})
 

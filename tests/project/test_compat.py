@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support import ROOT, Ranks, run
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -135,6 +135,7 @@ def test_callbacks_and_numbers_of_nested_backwards(module, queue, order):
 
 def test_trees():
     assert builtin.tree_leaves(builtin.tree_map(abs, {"a": [-1], "b": (-2,)})) == [1, 2]
+    assert builtin.tree_map_only(int, abs, [-1, -2.0]) == [1, -2.0]
 
 
 def test_vendor_device_type():
@@ -154,65 +155,31 @@ def test_gradient_hooks():
     assert not hooks
 
 
-@ranks.case
-def test_dtensor_handlers(rt):
-    from torch.distributed.tensor import DeviceMesh, DTensor
-
-    tensor = DTensor.from_local(torch.ones(1), DeviceMesh.from_group(dist.group.WORLD, "cpu"))
-    with mock.patch.dict(builtin.dtensor_handlers(), {torch.ops.aten.rand_like.default: lambda *_: torch.zeros(3)}):
-        assert torch.rand_like(tensor).tolist() == [0, 0, 0]
+def test_has_chosen_inputs():
+    seen, y = [], (x := torch.ones(1, requires_grad=True)) + 1
+    y.grad_fn.register_prehook(lambda _: seen.append(builtin.has_chosen_inputs()))
+    y.backward(), y.backward(inputs=[x]), torch.autograd.grad(y, x)
+    assert seen == [False, True, True]
 
 
-def test_operators_on_lists():
-    class Listen(compat.TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            seen.add(operation)
-            return operation(*args, **kwargs or {})
-
-    seen, x = set(), torch.ones(1, requires_grad=True)
-    x.backward()
-    with Listen():
-        nn.utils.clip_grad_norm_(x, 1, foreach=True), nn.utils.clip_grad_value_(x, 1, foreach=True)
-        for kernel in ("foreach", "fused"):
-            torch.optim.AdamW([x], amsgrad=True, **{kernel: True}).step()
-    on_lists = {each for each in seen if "_foreach_" in str(each) or "_fused_" in str(each)}
-    assert len(on_lists) > 10
-    assert on_lists <= set(builtin.operators_on_lists())
-    assert [builtin.writes_in_place(each) for each in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor)] == [1, 0]
-
-
-def test_is_newest_in_graph():
-    first = (x := torch.ones(1, requires_grad=True)) * 2
-    assert builtin.is_newest_in_graph(first)
-    assert list(map(builtin.is_newest_in_graph, (x * 3, first, x))) == [True, False, False]
-
-
-def test_around_each_backward():
-    seen, x = [], torch.ones(1, requires_grad=True)
-    with builtin.around_each_backward(
-        lambda backward, _, inputs, create_graph: seen.append(len(inputs) + create_graph) or backward()
-    ):
-        x.backward(), x.backward(inputs=[x]), torch.autograd.grad(x * 2, [x, x], create_graph=True)
-    x.backward()
-    assert seen == [0, 1, 3]
-
-
-def test_module_hooks_and_version():
+def test_module_hooks_and_versions():
     model = nn.Linear(1, 1)
-    for kind in ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post"):
+    for kind in ("forward_pre", "forward", "load_state_dict_post"):
         getattr(model, f"register_{kind}_hook")(lambda *_: None)
-    assert list(map(len, builtin.module_hooks(model))) == [1] * 5
+    assert list(map(len, builtin.module_hooks(model))) == [1] * 3
     assert builtin.version_of(torch.ones(1).add_(1)) == 1
+    assert builtin.version_of(torch.inference_mode()(torch.ones)(1)) == 0
+    assert [builtin.writes_in_place(each) for each in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor)] == [1, 0]
 
 
 @ranks.case(each=[{"mesh": "shard=2"}])
 def test_the_insides_of_dtensor(rt):
     split = DTensor.from_local(local := torch.ones(1), rt.mesh["shard"], [Shard(0)])
     assert builtin.local_tensor(split).data_ptr() == local.data_ptr()
-    assert builtin.makes_dtensor(DTensor.from_local(local.clone().requires_grad_(), split.device_mesh).grad_fn)
+    assert builtin.local_tensor(local) is local
+    builtin.set_local_tensor(split, local * 2)
+    assert split.full_tensor().tolist() == [2, 2]
     assert builtin.root_of(split.device_mesh) is rt.mesh
-    pending = split.redistribute(placements=[Replicate()], async_op=True).to_local()
-    assert (type(pending) is torch.Tensor, type(builtin.waited_for(pending))) == (False, torch.Tensor)
     equal = DeviceMesh.from_group(dist.group.WORLD, "cpu", mesh_dim_names=("shard",))
     assert (split + 1).device_mesh is not equal
     builtin.forget_meshes()
@@ -221,38 +188,30 @@ def test_the_insides_of_dtensor(rt):
     assert "ProcessGroup" not in repr(vars(equal))
 
 
-@ranks.case(each=[{"mesh": "replicate=2"}])
+@ranks.case(each=[{"mesh": "shard=2"}])
 def test_the_insides_of_fully_shard(rt):
-    block, seen = fully_shard(nn.Linear(2, 2), mesh=(mesh := rt.mesh["replicate"]), reshard_after_forward=True), []
+    block = fully_shard(nn.Linear(2, 2), mesh=(mesh := rt.mesh["shard"]), reshard_after_forward=True)
     shards, x = list(block.parameters()), torch.ones(2, requires_grad=True)
     assert (list(map(id, builtin.shards_of(block))), builtin.data_meshes_of(block)) == (list(map(id, shards)), [mesh])
-    assert sum(map(builtin.is_fsdp_attribute, vars(block))) == 2
-    assert len(builtin.tensors_that_fsdp_sees({"a": [x, x.detach()], "b": mock.Mock(value=x)})) == 1
-    builtin.run_before_fsdp(block, block.register_forward_hook(lambda *_: seen.append(block.weight)))
-    output = block(x).sum()
-    assert (type(seen[0]), seen[0].untyped_storage().size()) == (nn.Parameter, 0)
-    builtin.never_free(block)
-    with builtin.neither_freed_nor_reduced(block):
-        output.backward()
-    assert (block.weight is seen[0], shards[0].grad) == (True, None)
-    builtin.reduce_and_free(block)
-    assert (block.weight is shards[0], shards[0].grad is None, seen[0].untyped_storage().size()) == (True, False, 16)
-    with mock.patch.object(block._get_fsdp_state(), "_root_post_backward_final_callback") as at_end:
-        x.register_hook(lambda _: builtin.expect_end_of_backward(block))
-        x.sum().backward()
-    at_end.assert_called_once()
-    builtin.keep_after_this_forward(block)
-    block(x)
-    assert (block.weight is shards[0], builtin.is_gathered(block)) == (True, True)
-    builtin.show_gathered(block)
-    assert block.weight is seen[0]
-    block.reshard()
-    assert not builtin.is_gathered(block)
-
-
-def test_is_view():
-    assert builtin.is_view((x := torch.ones(2))[:1])
-    assert not builtin.is_view(x)
+    assert sum(map(builtin.is_fsdp_attribute, vars(block))) == 3
+    assert len(builtin.tensors_with_gradients({"a": [x, x.detach()], "b": mock.Mock(value=x)})) == 1
+    builtin.remove_fsdp_hooks(block)
+    assert not any(builtin.module_hooks(block)[:2])
+    builtin.set_local_tensor(block.bias, torch.ones(1))
+    builtin.refresh_shards(block)
+    args, _ = builtin.begin_forward(block, block, (x,), {})
+    assert block.state_dict()["bias"].tolist() == [1, 1]
+    (gathered := block.bias).grad = torch.ones(2)
+    builtin.end_forward(block, block(*args))
+    assert block.weight is shards[0]
+    seen, other = [], torch.ones(1, requires_grad=True)
+    other.register_hook(lambda _: builtin.begin_backward(block) or seen.append(block.bias is gathered))
+    other.backward()
+    assert (seen, shards[1].grad is None) == ([True], False)
+    builtin.begin_forward(block, block, (x,), {})
+    gathered.grad = torch.ones(2)
+    builtin.reset_after_error(block)
+    assert (block.weight is shards[0], gathered.grad) == (True, None)
 
 
 @ranks.case

@@ -26,8 +26,12 @@ def as_plain_model(model: nn.Module) -> Iterator[None]:
                 original: Any = next(base for base in kind.__bases__ if not issubclass(base, FSDPModule))
                 module.__class__ = original
             attributes = vars(module)
-            ours = [key for key in attributes if key == MARK or compat.is_fsdp_attribute(key)]
-            _take_out(attributes, ours + [key for key, each in attributes.items() if _is_for_sharding(each)], undo)
+            _take_out(attributes, [key for key in attributes if key == MARK or compat.is_fsdp_attribute(key)], undo)
+            while _is_for_sharding(wrapper := attributes.get("forward")):
+                undo.callback(attributes.update, forward=wrapper)
+                attributes["forward"] = wrapper.__wrapped__  # type: ignore[union-attr]
+            if attributes.get("forward") == type(module).forward.__get__(module):
+                del attributes["forward"]
             for hooks in compat.module_hooks(module):
                 _take_out(hooks, [key for key, hook in hooks.items() if _is_for_sharding(hook)], undo)
         yield

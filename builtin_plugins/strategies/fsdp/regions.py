@@ -1,8 +1,8 @@
 """Between a column layer and its row layer, an activation stays split among the ranks of a tensor group.
 
-It is a DTensor there, with the shape that it has on one device. So the model's code needs no change, and whatever it
-does with the activation gives the result of one device. An operation that is not known to work on the parts gets the
-gathered tensor: a poor plan is slow, and never wrong.
+It is a `Split` there: a DTensor with the shape that it has on one device. So the model's code needs no change. An
+operation that is not known to work on the parts gets the gathered tensor: a poor plan is slow, and never wrong. The
+tensor itself carries these rules, so they also hold when a checkpoint runs a part of the code again.
 """
 
 from __future__ import annotations
@@ -10,22 +10,20 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.overrides import TorchFunctionMode
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 
 import core
 from builtin_plugins import compat
-from builtin_plugins.strategies.fsdp.mirrors import Mirrors, gathered, share_memory, written_by
+from builtin_plugins.strategies.fsdp.tensors import as_base_class, gathered, share_memory, tensors_in
 
 
 def _names(text: str) -> frozenset[str]:
-    """Of torch's functions and methods, without the underscores at their ends."""
+    """List names of torch's functions and methods, without the underscores at their ends."""
     return frozenset(text.split())
 
 
@@ -53,7 +51,8 @@ _ON_PARTS = (
 )
 # These treat each index of their leading dimensions alone, such as each head.
 _ATTENTION = "scaled_dot_product_attention"
-_BY_HEAD = {_ATTENTION, "matmul"}
+_BY_HEAD = {_ATTENTION, "matmul", "dropout"}
+_AUGMENTED = {f"__i{name}__" for name in _names("add sub mul truediv div floordiv mod pow and or xor")}
 
 
 @functools.cache
@@ -63,21 +62,6 @@ def _is_pointwise(name: str) -> bool:
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    values = [*args, *kwargs.values()]
-    values += [inner for each in values if isinstance(each, list | tuple) for inner in each]
-    return [each for each in values if isinstance(each, Tensor)]
-
-
-def _mapped(function: Callable[[Tensor], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    def visit(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(visit, value))
-        return function(value) if isinstance(value, Tensor) else value
-
-    return visit(args), {key: visit(value) for key, value in kwargs.items()}
-
-
 def _drops(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name == _ATTENTION:
         return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
@@ -85,144 +69,148 @@ def _drops(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return bool(name == "dropout" and given.get("p", 0.5) and given.get("training", given.get("train", True)))
 
 
-class Region(TorchFunctionMode):
-    """It is entered around the call of a module that holds both layers.
+def _written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the tensor that a call of one of torch's functions writes to, if any."""
+    name = getattr(function, "__name__", "")
+    by_name = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    in_place = by_name or name in _AUGMENTED or name == "__setitem__" or kwargs.get("inplace")
+    target = kwargs.get("out", next(iter((*args, *kwargs.values())), None) if in_place else None)
+    return target if isinstance(target, Tensor) and target.layout is torch.strided else None
 
-    That call is not compiled: `torch.compile` fails on such DTensors as soon as a batch has another size.
-    """
+
+def _whole_copy(tensor: DTensor) -> Tensor:
+    return tensor.full_tensor().clone()
+
+
+class Split(DTensor):
+    """An activation that the ranks of a tensor group hold between them. Its region runs each function on it."""
+
+    region: Region
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        ours = [each for each in tensors_in(args, kwargs) if type(each) is cls]
+        return ours[0].region.mark(as_base_class(ours, ours[0].region.call, function, args, kwargs or {}))
+
+
+class Region:
+    """Runs torch's functions on the split activations of one tensor group."""
 
     def __init__(self, mesh: DeviceMesh, strategy: core.Strategy) -> None:
-        super().__init__()
-        self._mesh, self._strategy = mesh, strategy
-        self.is_open = False
-        self.in_layer = False  # a split layer is running, which torch sees to
+        self.mesh, self._strategy, self._logged = mesh, strategy, set[str]()
         self._last_input: tuple[Tensor, tuple[int, bool], DTensor] | None = None
-        self._mirrors, self._is_listening = Mirrors(self.replicated), False
-        self._copying: set[tuple[Any, ...]] = set()  # calls whose result has turned out to be no view
-        self._told: set[str] = set()
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        if self._is_listening:
-            yield
-            return
-        self._is_listening = True
-        try:
-            with self:
-                yield
-        finally:
-            self._is_listening = False
-            self._mirrors.pairs.clear()
+        # While a module runs: the copies that stand for views, and their sources, each with its version at that time.
+        self._read_only: list[tuple[Tensor, int]] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_open:
-            return forward(*args, **kwargs)
-        self.is_open, self.in_layer = True, False
+        """Call a module that holds both layers, and gather what it returns.
+
+        The call is not compiled: `torch.compile` fails on such DTensors as soon as a batch has another size.
+        """
+        outer, self._read_only = self._read_only, []
         try:
-            with self.listening():
-                result = forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
         finally:
-            self.is_open, self._last_input = False, None
-            self._mirrors.pairs.clear()
+            read_only, self._read_only, self._last_input = self._read_only, outer, None
+        if any(compat.version_of(tensor) != version for tensor, version in read_only):
+            raise core.CoreError(
+                "The code between a column and a row layer takes a slice across the ranks' parts of an activation, "
+                "and writes to one of the two in place. That slice is a copy, so the other would miss the write. "
+                "Write to a .clone(), compute out of place, or leave the column layer out of the plan."
+            )
         is_split = any(isinstance(each, DTensor) for each in compat.tree_leaves(result))
         return compat.tree_map(gathered, result) if is_split else result
 
-    def column_input(self, tensor: Tensor) -> Tensor:
-        """Layers with one input, such as query, key and value, then add up its gradient in one exchange."""
-        if isinstance(tensor, DTensor) or not self.is_open or tensor.is_inference():
-            return tensor
+    def mark(self, result: Any) -> Any:
+        """Make each DTensor in a function's result a `Split`."""
+        for tensor in tensors_in([result]):
+            if type(tensor) is DTensor:
+                tensor.__class__, tensor.region = Split, self  # type: ignore[attr-defined]
+        return result
+
+    def column_input(self, tensor: Tensor) -> DTensor:
+        """Convert an input once for query, key and value, which then add up its gradient in one exchange."""
+        if isinstance(tensor, DTensor) or tensor.is_inference():
+            return self.replicated(tensor)
         state = compat.version_of(tensor), torch.is_grad_enabled()
         if self._last_input is None or self._last_input[0] is not tensor or self._last_input[1] != state:
             self._last_input = tensor, state, self.replicated(tensor)
         return self._last_input[2]
 
     def replicated(self, tensor: Tensor) -> DTensor:
-        """The backward of this adds up the ranks' parts of its gradient, as a norm's weight inside a region needs."""
+        """Make a plain tensor a DTensor, whose backward adds up the ranks' parts of the gradient."""
         if isinstance(tensor, DTensor):
             return tensor
-        return DTensor.from_local(tensor, self._mesh, [Replicate()], run_check=False)
+        return DTensor.from_local(tensor, self.mesh, [Replicate()], run_check=False)
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = self._call(function, args, kwargs := kwargs or {})
-        if self._mirrors.pairs and not self.in_layer and (written := written_by(function, args, kwargs)) is not None:
-            self._mirrors.follow(written)
-        return result
-
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = [] if self.in_layer else _tensors(args, kwargs)
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in(args, kwargs)
         split = [each for each in tensors if isinstance(each, DTensor)]
-        if not split:
-            return function(*args, **kwargs)
         full = getattr(function, "__name__", "")
         name, is_private = full.strip("_"), full.startswith("_") and not full.endswith("__")
-        if name in _LOOKS or is_private or name.startswith(("is_", "register_")):
-            return function(*args, **kwargs)
         # A layer that a ParallelStyle has split gets its input as a DTensor, and its hook expects one back.
         is_layer = len(split) == len(tensors) > 1 and any(isinstance(each, torch.nn.Parameter) for each in split)
-        if is_layer or any(each.device_mesh != self._mesh for each in split):
+        if name in _LOOKS or is_private or name.startswith(("is_", "register_")) or is_layer:
             return function(*args, **kwargs)
         if name == "cat" and args and args[0][0].shape == (0,):  # a cache of keys starts so, and DTensor refuses it
             args = (args[0][1:], *args[1:])
         if self._strategy.config.exact and _drops(name, args, kwargs):
             return self._on_whole(function, args, kwargs)  # a mask follows from each element's place in the whole
-        if name in _BY_HEAD and (dim := self._head_dimension(tensors)):
+        written = _written_by(function, args, kwargs)
+        if name in _BY_HEAD and written is None and (dim := self._head_dimension(tensors, name == "dropout")):
             return self._by_head(function, args, kwargs, dim)
-        if name == "dropout" and args and args[0] is split[0] and isinstance(split[0].placements[0], Shard):
-            return self._dropout(function, args, kwargs)
-        writes_to_plain = (written := written_by(function, args, kwargs)) is not None and written is not split[0]
-        if (name in _ON_PARTS or _is_pointwise(name)) and not writes_to_plain:
+        if (name in _ON_PARTS or _is_pointwise(name)) and (written is None or written is split[0]):
             try:
-                if (result := self._on_parts(name, function, args, kwargs)) is not None:
-                    return result
+                return self._on_parts(name, function, args, kwargs)
             except (RuntimeError, IndexError, AssertionError) as error:
                 if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                     raise
         return self._on_whole(function, args, kwargs)
 
     def _on_parts(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`None` if DTensor gathers for it, and so returns a copy where there has to be a view."""
+        """Run a function by DTensor's rules. They may gather, and so give a copy where there has to be a view."""
         first = args[0] if args and isinstance(args[0], DTensor) and name in _VIEWS | _MAY_COPY else None
-        if first is not None:
-            words = [each for each in (*args[1:], *kwargs.values()) if not _tensors((each,), {})]
-            if (call := (name, first.dim(), first.placements, repr(words))) in self._copying:
-                return None
-        args, kwargs = _mapped(self.replicated, args, kwargs)
+        args, kwargs = compat.tree_map_only(Tensor, self.replicated, (args, kwargs))
         result = function(*args, **kwargs)
-        sample = result[0] if isinstance(result, tuple | list) and result else result
-        if not isinstance(sample, DTensor):
+        if not isinstance(sample := next(iter(tensors_in([result])), None), DTensor):
             return result
-        is_gathered = name in _VIEWS or (first is not None and sample.placements[0].is_replicate())
-        if first is not None and is_gathered and not share_memory(sample, first):
-            self._copying.add(call)
-            return None
+        is_view = name in _VIEWS or sample.placements[0].is_replicate()
+        if first is not None and is_view and not share_memory(sample, first):
+            result = compat.tree_map(_whole_copy, result)
+            self._note_gather(name, [first, *tensors_in([result])])
+            return result
         return gathered(result) if sample.placements[0].is_partial() else result
 
     def _on_whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (name := getattr(function, "__name__", "")) not in self._told:
-            self._told.add(name)
-            logging.getLogger("core").info("%s gets a split tensor, which is gathered for it", name)
-        wholes, named = _mapped(
-            lambda each: self._mirrors.of(each) if isinstance(each, DTensor) else each, args, kwargs
-        )
+        wholes, named = compat.tree_map_only(DTensor, _whole_copy, (args, kwargs))
         result = function(*wholes, **named)
-        written = written_by(function, wholes, named)
-        if written is not None and written is not written_by(function, args, kwargs):  # it is one of the copies
-            self._mirrors.follow(written)
-        return args[0] if args and result is wholes[0] and written is not None else result
+        if isinstance(written := _written_by(function, args, kwargs), DTensor):
+            return written.copy_(self.replicated(_written_by(function, wholes, named)))  # type: ignore[arg-type]
+        is_split = args and isinstance(args[0], DTensor)
+        views = [each for each in tensors_in([result]) if is_split and share_memory(each, wholes[0])]
+        self._note_gather(getattr(function, "__name__", ""), views and [args[0], *views])
+        return result
 
-    def _head_dimension(self, tensors: list[Tensor]) -> int | None:
-        """The one leading dimension, counted from the end, along which the split ones among these are split."""
+    def _note_gather(self, name: str, read_only: list[Tensor]) -> None:
+        if name not in self._logged:
+            self._logged.add(name)
+            logging.getLogger("core").info("%s gets a split tensor, which is gathered for it", name)
+        if self._read_only is not None:
+            self._read_only += [(each, compat.version_of(each)) for each in read_only]
+
+    def _head_dimension(self, tensors: list[Tensor], may_be_last: bool) -> int | None:
+        """Find the one leading dimension, counted from the end, along which the split ones among these are split."""
         placed = [(each.placements[0], each.dim()) for each in tensors if isinstance(each, DTensor)]
         dims = {getattr(placement, "dim", 0) - dims for placement, dims in placed if not placement.is_replicate()}
         if (
             len(dims) != 1
-            or (dim := dims.pop()) >= -2
+            or ((dim := dims.pop()) >= -2 and not may_be_last)
             or any(type(each) not in (Shard, Replicate) for each, _ in placed)
         ):
             return None
         sizes = [each.shape[dim] for each in tensors if each.dim() >= -dim]
-        is_even = all(size == 1 or size % self._mesh.size() == 0 for size in sizes) and max(sizes) > 1
+        is_even = all(size == 1 or size % self.mesh.size() == 0 for size in sizes) and max(sizes) > 1
         return dim if is_even and all(each.dim() > 1 for each in tensors) else None
 
     def _by_head(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int) -> Tensor:
@@ -234,29 +222,16 @@ class Region(TorchFunctionMode):
             shared = self.replicated(tensor).redistribute(placements=[Replicate()])
             return shared.to_local(grad_placements=[Partial()])
 
-        args, kwargs = _mapped(own_heads, args, kwargs)
-        with self._own_draws(_drops(function.__name__, args, kwargs)):
+        args, kwargs = compat.tree_map_only(Tensor, own_heads, (args, kwargs))
+        with self._own_draws() if _drops(function.__name__, args, kwargs) else nullcontext():
             result = function(*args, **kwargs)
-        return DTensor.from_local(result, self._mesh, [Shard(result.dim() + dim)], run_check=False)
-
-    def _dropout(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        tensor = args[0]
-        if not _drops("dropout", args, kwargs):
-            return tensor  # type: ignore[no-any-return]
-        with self._own_draws(True):
-            local = function(tensor.to_local().clone(), *args[1:], **kwargs).contiguous()
-        stride = torch.empty(tensor.shape, device="meta").stride()
-        result = DTensor.from_local(local, self._mesh, tensor.placements, shape=tensor.shape, stride=stride)
-        return tensor.copy_(result) if kwargs.get("inplace") else result
+        return DTensor.from_local(result, self.mesh, [Shard(result.dim() + dim)], run_check=False)
 
     @contextmanager
-    def _own_draws(self, draws: bool) -> Iterator[None]:
-        """The group shares its random stream, yet the masks of different heads have to be independent."""
-        if not draws:
-            yield
-            return
+    def _own_draws(self) -> Iterator[None]:
+        """Draw apart for a while. The group shares its random stream, yet the heads' masks have to be independent."""
         accelerator, device = self._strategy.accelerator, self._strategy.device
-        seed = int(torch.randint(2**62, (), device="cpu")) + self._mesh.get_local_rank()
+        seed = int(torch.randint(2**62, (), device="cpu")) + self.mesh.get_local_rank()
         on_host, on_device = torch.get_rng_state(), accelerator.get_rng_state(device)
         torch.default_generator.manual_seed(seed)
         accelerator.manual_seed(device, seed)

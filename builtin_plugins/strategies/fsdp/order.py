@@ -1,0 +1,73 @@
+"""Stop ranks that would begin different collectives, without an exchange before each one.
+
+`fully_shard` pairs the ranks' collectives by their order. A wrong pair mixes up weights, aborts the process or hangs.
+So every rank predicts its next collective from the ones before, and all predict alike, since they share that history.
+A rank that is about to do as predicted goes ahead without a word. Any other first compares its collective with those of
+all ranks. If they all depart in one way, as in the first step or in an evaluation, they learn that and go on. If some
+have gone ahead, their watchdogs answer for them, and the rank that departed raises before it has sent anything.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+import core
+
+# Two events besides the gathers and reductions of blocks, which are known by their hashes.
+OTHER_COLLECTIVE, END_OF_BACKWARD = 0, 1
+_GONE_AHEAD = 2**62  # larger than any rank's digest
+_KEY = "fsdp/waiting"
+
+
+class Order:
+    """Follows the events of one rank. `group` is a gloo group of all ranks, which nothing else may use."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._is_broken = group, False
+        self._passed = self._compared = 0  # how many events lie behind, and the number of the last one compared
+        self._previous = OTHER_COLLECTIVE
+        self._history = (0, 0)  # hashes of the events of the last step, and of this one so far
+        self._successors: dict[int, int] = {}  # what followed each event the first time
+        self._exceptions: dict[int, int] = {}  # where that rule has failed, by a short hash of the history
+
+    def announce(self, event: int) -> None:
+        """Return if it is safe to begin this collective, and raise if the ranks have parted.
+
+        A run of other collectives counts as one, so that a metric which is reduced now and then surprises nobody.
+        """
+        if self._is_broken or event != OTHER_COLLECTIVE or self._previous != OTHER_COLLECTIVE:
+            context = hash(self._history) % 2**20
+            if self._is_broken or event != self._exceptions.get(context, self._successors.get(self._previous)):
+                self._compare(event)
+                self._successors.setdefault(self._previous, event)
+                self._exceptions[context] = event
+            last_step, this_step = self._history
+            is_step = (self._previous, event) == (END_OF_BACKWARD, OTHER_COLLECTIVE)
+            self._history = (this_step, 0) if is_step else (last_step, hash((this_step, event)))
+            self._previous = event
+        self._passed += 1
+
+    def _compare(self, event: int) -> None:
+        self._compared = self._passed + 1
+        digest = hash((self._compared, self._history, event)) % _GONE_AHEAD
+        if self._is_broken or self._largest(digest) != [digest, -digest]:
+            raise core.CoreError(
+                "The ranks run different blocks of a sharded model, or call it a different number of times, so they "
+                "cannot gather its weights together. With the fsdp option blocks=, choose modules that every rank "
+                "runs, and give all ranks the same number of batches. Otherwise prepare the model with plan='whole', "
+                "or make such calls inside rt.unsharded."
+            )
+
+    def _largest(self, digest: int) -> list[int]:
+        """Return the largest digest of all ranks, and the largest negated one."""
+        dist.all_reduce(both := torch.tensor([digest, -digest], device="cpu"), dist.ReduceOp.MAX, self._group)
+        self._is_broken = int(both[0]) == _GONE_AHEAD  # such a rank is stuck, and takes part in no further comparison
+        return both.tolist()
+
+    def watch(self, store: dist.Store) -> None:
+        """Say where this rank waits, or answer one that waits where this one has gone ahead. The watchdog calls it."""
+        if (compared := self._compared) > self._passed:
+            store.set(_KEY, str(compared))
+        elif self._passed >= store.add(_KEY, 0) > self._compared and not self._is_broken:
+            self._largest(_GONE_AHEAD)

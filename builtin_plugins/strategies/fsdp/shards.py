@@ -1,0 +1,156 @@
+"""The class of sharded parameters, of their gradients, and of what is computed from those alone.
+
+It makes a DTensor act as the whole tensor would, or refuse. Other DTensors in the process are left as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+import core
+from builtin_plugins import compat
+from builtin_plugins.strategies.fsdp.boxes import fill
+from builtin_plugins.strategies.fsdp.tensors import as_base_class, gathered, share_memory, tensors_in
+
+UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to enter."
+
+
+class Sharded(DTensor):
+    """A tensor of which each rank holds a part.
+
+    Attributes:
+        write_back: Carries a write to the tensor that this is a slice of. A slice across the ranks' parts is a copy.
+    """
+
+    write_back: Callable[[], None] | None = None
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        inputs = tensors_in(args, kwargs)
+        result = as_base_class([each for each in inputs if type(each) is cls], _run, operator, args, kwargs or {})
+        if DTensor in map(type, inputs):  # an activation of a split layer
+            return result
+        for at, output in enumerate(map(mark, tensors_in([result]))):
+            if operator.is_view and share_memory(output, args[0]):
+                output.write_back = args[0].write_back
+            elif operator.is_view:  # the alias keeps the slice from referring to itself
+                alias = as_base_class([output], output.detach)
+                output.write_back = functools.partial(_write_slice, operator, args, at, alias)
+        if compat.writes_in_place(operator) and (write_back := getattr(args[0], "write_back", None)):
+            write_back()
+        return result
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if torch.is_grad_enabled() and self.requires_grad:
+            return super().__setitem__(index, value)
+        (whole := self.full_tensor().detach().clone())[compat.tree_map(gathered, index)] = gathered(value)
+        return _overwrite(self, whole)
+
+    def _get_grad(self) -> Any:
+        """Return the gradient, laid out as this tensor is. autograd may leave a partial sum, or a whole copy."""
+        if _is_laid_out_otherwise(self, gradient := mark(super().grad)):
+            self.grad = gradient = gradient.redistribute(placements=self.placements)
+        return gradient
+
+    def _set_data(self, value: Tensor) -> None:
+        """Take the memory of another tensor. torch would ignore this assignment."""
+        if not isinstance(value, DTensor) or (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise core.CoreError(
+                f"The .data of a sharded tensor can only be set to a sharded one of its shape and dtype. {UNSHARDED}"
+            )
+        local = compat.local_tensor(value.redistribute(placements=self.placements))
+        compat.set_local_tensor(self, local.contiguous())
+
+    grad = property(_get_grad, lambda self, value: Tensor.grad.__set__(self, mark(value)), Tensor.grad.__delete__)  # type: ignore[union-attr]
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        """Gather the tensor. Each rank's loss may use it in its own way, so its gradient is their mean."""
+        if (whole := super().full_tensor(**options)).requires_grad and not options:
+            whole.register_hook(functools.partial(_mean_over, self.device_mesh))
+        return whole
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        """Register a hook that is spared the empty gradient by which a block's output is linked to its shards."""
+        return super().register_hook(lambda gradient: None if gradient is None else hook(gradient))  # type: ignore[no-untyped-call]
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise core.CoreError(
+            "A sharded tensor cannot be saved with torch.save, pickled or made an array or a list, since this rank "
+            f"holds only a part of it. {UNSHARDED} For a checkpoint, use rt.save."
+        )
+
+    __reduce_ex__ = numpy = tolist = _refuse
+
+
+def mark(tensor: Any) -> Any:
+    """Make a DTensor a `Sharded`, in place."""
+    if type(tensor) is DTensor:
+        tensor.__class__ = Sharded
+    return tensor
+
+
+def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = operator.__name__
+    if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], list):
+        return _run_by_mesh(operator, args, kwargs)
+    # `item()` would give this rank's part of a sum. torch's clipping stacks the norms of whole and sharded gradients.
+    is_mixture = name == "stack.default" and len(set(map(_mesh_of, args[0]))) > 1 and not args[0][0].dim()
+    if is_mixture or name == "_local_scalar_dense.default":
+        return operator(*compat.tree_map(gathered, args), **kwargs)
+    is_draw = torch.Tag.nondeterministic_seeded in operator.tags and len(tensors_in(args)) == 1
+    if is_draw and ("_like." in name or compat.writes_in_place(operator)):
+        # Ranks with one seed would each draw the same box. So each draws the whole tensor, and keeps its own.
+        whole = operator(torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+        fill(result := torch.empty_like(args[0], dtype=whole.dtype) if "_like." in name else args[0], whole)
+        return result
+    if compat.writes_in_place(operator) and _is_laid_out_otherwise(*args[:2]):  # torch fails with fewer rows than ranks
+        args = (args[0], args[1].redistribute(placements=args[0].placements), *args[2:])
+    try:
+        return operator(*args, **kwargs)
+    except NotImplementedError as error:
+        raise core.CoreError(f"torch cannot run {name} on a sharded tensor. {UNSHARDED}") from error
+
+
+def _mean_over(mesh: Any, gradient: Tensor) -> Tensor:
+    torch.get_device_module(mesh.device_type).synchronize()  # `fully_shard` adds to `.grad` on a stream of its own
+    return DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim).full_tensor()
+
+
+def _is_laid_out_otherwise(target: Any, source: Any = None) -> bool:
+    are_alike = isinstance(source, DTensor) and isinstance(target, DTensor) and source.shape == target.shape != ()
+    return are_alike and source.placements != target.placements
+
+
+def _mesh_of(tensor: Any) -> Any:
+    return getattr(tensor, "device_mesh", None)
+
+
+def _run_by_mesh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on lists once for the plain tensors, and once for those of each mesh. torch takes no mixture."""
+    if compat.writes_in_place(operator):  # torch would leave no trace, by which the runtime sees an edit
+        torch.autograd.graph.increment_version(args[0])
+    meshes, results = list(map(_mesh_of, args[0])), dict[int, Any]()
+    for mesh in dict.fromkeys(meshes):
+        chosen = [at for at, each in enumerate(meshes) if each == mesh]
+        ours = [[each[at] for at in chosen] if isinstance(each, list) and each else gathered(each) for each in args]
+        results |= dict(zip(chosen, operator(*ours, **kwargs) or (), strict=False))
+    return [results[at] for at in sorted(results)] or None
+
+
+def _write_slice(operator: Any, args: tuple[Any, ...], at: int, written: DTensor) -> None:
+    whole = args[0].full_tensor().detach().clone()
+    tensors_in([operator(whole, *args[1:])])[at].copy_(written.full_tensor())
+    _overwrite(args[0], whole)
+
+
+def _overwrite(tensor: Sharded, whole: Tensor) -> None:
+    fill(tensor, whole.detach())
+    if tensor.write_back:
+        tensor.write_back()

@@ -1,0 +1,193 @@
+"""The strategy itself, which puts models under torch's `fully_shard` over the data axes of the mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor
+
+import core
+from builtin_plugins import compat
+from builtin_plugins.distributed import ProcessGroupStrategy
+from builtin_plugins.strategies.fsdp import adoption, blocks, boxes, gathering, order, plain, regions, shards, splitting
+
+
+class Fsdp(ProcessGroupStrategy):
+    """Shards one model after another: `use_plan`, then `shard_block` for each block, then `prepare_model`."""
+
+    name = "fsdp"
+    axes = ("replicate", "shard", "tensor")
+    shards_models = True
+    local_shard = staticmethod(boxes.boxes_of)
+    suspend_sharding = staticmethod(plain.as_plain_model)
+
+    def option_names(self) -> Collection[str]:
+        return ("blocks", "methods", "mp_policy", "reshard_after_forward")
+
+    def setup(self) -> None:
+        super().setup()
+        if not hasattr(getattr(torch, self.device.type, None), "Stream"):
+            super().teardown()
+            raise core.CoreError(f"fsdp needs streams, and torch.{self.device.type} has no Stream class. Use ddp.")
+        self._data_mesh = _data_mesh(self)
+        self._region = (
+            regions.Region(self.mesh["tensor"], self) if self.mesh and self.mesh["tensor"].size() > 1 else None
+        )
+        self._order = order.Order(self._world.spare_group())
+        self._backward = gathering.Backward(self, self._order)
+        if self._world.watchdog:
+            self._world.watchdog.listeners.append(self._order.watch)
+
+    def teardown(self) -> None:
+        compat.forget_meshes()
+        compat.let_go_of_groups(self._data_mesh)
+        super().teardown()
+
+    def use_plan(self, model: nn.Module, plan: Mapping[str, Any] | None) -> None:
+        adoption.check_adopted(model, self)
+        self._model, self._splitting = model, self._region and splitting.Splitting(model, plan or {}, self._region)
+        self._placed: set[nn.Parameter] = set()  # the parameters that a block has taken, or left whole
+
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return blocks.choose_blocks(model, self.options.get("blocks"))
+
+    def shard_block(self, block: Any) -> None:
+        if self._splitting:
+            self._splitting.split_within(block)
+        vars(block)[adoption.MARK], is_adopted = None, isinstance(block, FSDPModule)
+        if self._data_mesh is None and not is_adopted:
+            for parameter in block.parameters():
+                shards.mark(parameter)
+            return
+        slots = self._slots(block)
+        hooks = [{} if is_adopted else compat.gradient_hooks(getattr(*each)) for each in slots]
+        if not is_adopted:
+            # The backward begins with the weights that are in no block, so those are kept.
+            options = {"reshard_after_forward": block is not self._model, **self.options}
+            options = {name: options[name] for name in ("reshard_after_forward", "mp_policy") if name in options}
+            fully_shard(block, mesh=self._data_mesh, ignored_params=self._placed, **options)
+        block.set_force_sum_reduction_for_comms(dist.get_backend() != "nccl")  # few other back ends can average
+        vars(block)[adoption.MARK] = gathering.Block(block, self._model, slots, hooks, self._backward)
+        self._placed.update(block.parameters())
+
+    def _slots(self, block: nn.Module) -> gathering.Slots:
+        """Find the parameters that this block shards. Those that `fully_shard` would refuse stay whole."""
+        found = [
+            (module, name, parameter)
+            for module in block.modules()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter not in self._placed
+        ]
+        sizes: Counter[torch.dtype] = Counter()
+        for module, name, parameter in found:
+            if nn.parameter.is_lazy(parameter):
+                raise core.CoreError(f"{type(module).__name__}.{name} has no shape yet. Run a batch before prepare.")
+            sizes[parameter.dtype] += parameter.numel() * (parameter.is_floating_point() and parameter.dim() > 0)
+        adopted = set(compat.shards_of(block)) if isinstance(block, FSDPModule) else None
+        for module, name, parameter in found:
+            usual = parameter.dim() and parameter.is_floating_point() and parameter.dtype == sizes.most_common(1)[0][0]
+            fits = usual and parameter.numel() and getattr(module, "sparse", False) is not True
+            if fits if adopted is None else parameter in adopted:
+                if not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
+            elif isinstance(parameter, DTensor):
+                raise core.CoreError(
+                    f"{type(module).__name__}.{name} is split along the tensor axis, but cannot be sharded with its "
+                    "block, so its gradient would not be averaged. Give it the dtype of the others, or leave it whole."
+                )
+            else:
+                self._placed.add(parameter)
+        return [(module, name) for module, name, parameter in found if parameter not in self._placed]
+
+    def prepare_model(self, model: nn.Module) -> nn.Module:
+        if type(model).forward is nn.Module.forward and isinstance(model, nn.ModuleList | nn.ModuleDict):
+            raise core.CoreError(f"fsdp cannot shard a bare {type(model).__name__}. Prepare each of its members.")
+        self.shard_block(model)
+        del self._model, self._splitting, self._placed
+        return model
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Choose the kernels for many tensors on a device, as torch does by itself only for its own classes."""
+        for group in optimizer.param_groups if self.device.type != "cpu" else ():
+            is_usual = isinstance(group.get("lr"), float) and not (group.get("fused") or group.get("differentiable"))
+            if is_usual and group.get("foreach", False) is None:
+                group["foreach"] = True
+
+    def backward(self, loss: Tensor, models: Sequence[nn.Module], kwargs: Mapping[str, Any]) -> Collection[nn.Module]:
+        """Run a backward, and name the cure for the kinds that cannot work."""
+        if isinstance(loss, shards.Sharded):
+            raise core.CoreError(
+                "This loss has a term that is computed from the shards of a weight, such as a penalty on its size. "
+                "Call .full_tensor() on that term before you add it."
+            )
+        try:
+            return super().backward(loss, models, kwargs)
+        except RuntimeError as error:
+            if not any(words in str(error) for words in ("storage of size 0", "data is not allocated")):
+                raise
+            raise core.CoreError(
+                "This backward needs a sharded weight that has been freed. The loss has a tensor from inside a block, "
+                "but not that block's output. Have the block return that tensor, by itself or in a tuple, a dict or a "
+                "dataclass; or prepare the model with plan='whole'."
+            ) from error
+
+    def wrap_method(self, model: nn.Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method. Gathering is a collective, so one that takes no tensor, such as a count, goes without."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            gathers = name in self.options.get("methods", ()) or any(map(_holds_tensor, (*args, *kwargs.values())))
+            if gathers and (block := vars(model).get(adoption.MARK)):
+                return block.run(method, *args, **kwargs)
+            try:
+                return method(*args, **kwargs)
+            except RuntimeError as error:
+                if gathers or not any(words in str(error) for words in ("DTensor", "invalid python storage")):
+                    raise
+                raise core.CoreError(
+                    f"{name} needs whole weights, and it ran on the shards, since it takes no tensor. "
+                    f"{shards.UNSHARDED} If it only computes with the model, give "
+                    f"options={{'fsdp': {{'methods': [{name!r}]}}}}."
+                ) from error
+
+        return functools.wraps(method, updated=())(call)
+
+    # A rank that has come to a collective of all ranks must not meet another that is at a block.
+
+    def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        return super().all_gather(tensor, self._announced(group))
+
+    def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
+        return super().all_reduce(tensor, op, self._announced(group))
+
+    def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
+        return super().broadcast(tensor, src, self._announced(group))
+
+    def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
+        return super().all_gather_bytes(data, self._announced(group))
+
+    def _announced(self, group: core.Group | None) -> core.Group | None:
+        if group is None:
+            self._order.announce(order.OTHER_COLLECTIVE)
+        return group
+
+
+def _data_mesh(strategy: core.Strategy) -> DeviceMesh | None:
+    """Return the ranks that read different data. With a tensor axis alone there is nothing for `fully_shard` to do."""
+    mesh, sizes = strategy.mesh, strategy.config.mesh
+    if mesh is None or sizes is None:
+        return DeviceMesh.from_group(dist.group.WORLD, strategy.device.type)  # type: ignore[arg-type]
+    if sizes["replicate"] > 1:
+        return mesh["replicate", "shard"]
+    return mesh["shard"] if sizes["shard"] > 1 or sizes["tensor"] == 1 else None
+
+
+def _holds_tensor(value: Any) -> bool:
+    leaves = compat.tree_leaves(dict(value) if isinstance(value, Mapping) else value)
+    return any(isinstance(leaf, Tensor) or hasattr(leaf, "__dataclass_fields__") for leaf in leaves)
