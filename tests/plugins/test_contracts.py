@@ -166,8 +166,10 @@ def test_a_precision_converts_inputs_and_outputs_and_scales_the_loss():
     with core.Runtime(precision=" Own", plugins=[offering("own", **members)]) as rt:
         model, x = rt.prepare(mlp(dtype=torch.float32)), torch.randn(3, 4)
         assert_same(model(x), 2 * mlp()(x.round().double()))
-        rt.backward(model(x).sum())
-        assert (rt.precision, model[2].bias.grad.item(), len(entered)) == ("own", 3 * 2 * 8, 2)
+        loss, scales = model(x).sum(), []
+        loss.register_hook(lambda gradient: scales.append(gradient.item()))
+        rt.backward(loss)
+        assert (rt.precision, scales, model[2].bias.grad.item(), len(entered)) == ("own", [8], 3 * 2, 2)
 
 
 def test_a_plugin_may_serve_a_built_in_name_and_its_mistakes_are_named():
