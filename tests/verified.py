@@ -46,12 +46,14 @@ def plan():
 def backward(rt, model, x, y):
     logits = model(x)
     loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum" if WAY == "sum" else "mean")
+    if WAY == "token mean":  # by hand, where autograd shows no denominator
+        loss = F.cross_entropy(logits[y != PADDING], y[y != PADDING], reduction="none").mean()
     if WAY in ("gather", "gather with gradients"):
         ours, keys = logits[:, 0], logits[:, 1]
         keys = rt.all_gather(keys, sync_grads=WAY != "gather", cat_dim=0)
         loss = F.cross_entropy(ours @ keys.T, torch.arange(len(x), device=rt.device) + rt.data_rank * len(x))
     loss = loss * 20 if WAY == "overflows" else loss
-    is_counted = WAY not in ("sum", "token mean", "gather", "gather with gradients")
+    is_counted = WAY not in ("sum", "token mean", "no count", "gather", "gather with gradients")
     rt.backward(loss, count=(y != PADDING).sum() if is_counted else None)
     return loss
 

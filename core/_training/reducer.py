@@ -33,6 +33,8 @@ class GradientReducer:
         self._comm, self._models, self._on_plain_backward = comm, models, on_plain_backward
         self._hooks: dict[int, RemovableHandle] = {}  # by the id of the parameter
         self._strategy_reduces = type(comm.strategy).reduce_gradients is not Strategy.reduce_gradients
+        has_own_line = type(comm.strategy).all_gather_bytes is not Strategy.all_gather_bytes
+        self._has_host_line = comm.device.type != "cpu" and has_own_line
         self._inside = False
         self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
         self.has_peers, self.pauses, self.reached = comm.world_size > 1, 0, set[int]()
@@ -93,16 +95,16 @@ class GradientReducer:
         if not self.has_peers or not parameters:
             return
         self._models.shards.separate(parameters)
-        # Where many gradients may be missing on all ranks, an exchange between the hosts saves sending their zeros.
-        is_mixed = len(list(self._models)) > 1 and not self._models.shards.in_use
-        if is_mixed or self._strategy_reduces or not all(each.requires_grad for each in parameters):
+        # An exchange between the hosts saves sending the zeros of an idle model, and reading the marks from a device.
+        pays = (self._has_host_line or len(list(self._models)) > 1) and not self._models.shards.in_use
+        if asks := pays or self._strategy_reduces or not all(each.requires_grad for each in parameters):
             used = comm.on_any_rank([each.grad is not None for each in parameters])
             parameters = [each for each, anywhere in zip(parameters, used, strict=True) if anywhere]
         embeddings = (each for each in self._models.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(each.weight) for each in embeddings if each.sparse}
         dense = [each for each in parameters if id(each) not in sparse]
         for positions in () if self._by_strategy(dense) else packs(dense, PACK_BYTES):
-            self._average([dense[position] for position in positions])
+            self._average([dense[position] for position in positions], are_all_used=asks)
         if len(dense) < len(parameters):
             self._average_sparse([each for each in parameters if id(each) in sparse])
 
@@ -113,10 +115,11 @@ class GradientReducer:
             each.grad = _dense_gradient(each)
         return self._comm.strategy.reduce_gradients(parameters, self._comm.group)
 
-    def _average(self, parameters: Sequence[Tensor]) -> None:
+    def _average(self, parameters: Sequence[Tensor], are_all_used: bool) -> None:
         """Send a mark for each parameter along, which tells a rank without its gradient whether another has one."""
-        have, parts = [each.grad is not None for each in parameters], list(map(_dense_gradient, parameters))
-        like = [*parts, parts[0].new_ones(len(have)) if all(have) else parts[0].new_tensor(have)]
+        have = [are_all_used or each.grad is not None for each in parameters]
+        parts = list(map(_dense_gradient, parameters))
+        like = [*parts, parts[0].new_ones(len(have)) if all(have) else torch.tensor(have, device="cpu").to(parts[0])]
         *means, marks = self._comm.unpack(reduce_flat(self._comm, self._comm.pack(like), "mean", None), like)
         # Reading the marks waits for the device, so a rank that knows the answer does not.
         used = have if all(have) else (marks != 0).tolist()

@@ -55,7 +55,6 @@ class _Pair:
         return loss
 
     def expect_same_gradients(self) -> None:
-        self.probe.rt.clip_grad_norm(self.model, float("inf"))
         self.probe.expect_near("the gradients", gradients(self.model), gradients(self.plain))
 
     def expect_same_weights(self) -> None:
@@ -83,7 +82,6 @@ def clipping(probe: Probe) -> None:
 
 def optimizer_step(probe: Probe) -> None:
     (pair := _Pair(probe)).backward()
-    probe.rt.clip_grad_norm(pair.model, float("inf"))
     before = gradients(pair.model)
     result = probe.rt.optimizer_step(pair.optimizer, word="passed on")
     probe.expect("the number of calls of optimizer.step", pair.optimizer.steps, 1)

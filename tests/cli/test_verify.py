@@ -31,6 +31,7 @@ def plugin(folder, source):
     ("way", "settings"),
     [
         ("gather with gradients", "--devices 2"),
+        pytest.param("no count", "--devices 2", marks=slow),
         pytest.param("closure", "--mesh tensor=2", marks=slow),
         pytest.param("bare step", "--devices 3", marks=slow),
         pytest.param("launch", "--devices 2", marks=slow),

@@ -5,7 +5,19 @@ import random
 
 import pytest
 import torch
-from support import Ranks, adamw, assert_parity, assert_same, mlp, plain_loss, regression, run, shared_folder, told
+from support import (
+    Ranks,
+    adamw,
+    assert_parity,
+    assert_same,
+    loss_scale,
+    mlp,
+    plain_loss,
+    regression,
+    run,
+    shared_folder,
+    told,
+)
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
@@ -166,10 +178,8 @@ def test_a_precision_converts_inputs_and_outputs_and_scales_the_loss():
     with core.Runtime(precision=" Own", plugins=[offering("own", **members)]) as rt:
         model, x = rt.prepare(mlp(dtype=torch.float32)), torch.randn(3, 4)
         assert_same(model(x), 2 * mlp()(x.round().double()))
-        loss, scales = model(x).sum(), []
-        loss.register_hook(lambda gradient: scales.append(gradient.item()))
-        rt.backward(loss)
-        assert (rt.precision, scales, model[2].bias.grad.item(), len(entered)) == ("own", [8], 3 * 2, 2)
+        rt.backward(model(x).sum())
+        assert (rt.precision, model[2].bias.grad.item(), len(entered), loss_scale(rt)) == ("own", 3 * 2, 2, 8)
 
 
 def test_a_plugin_may_serve_a_built_in_name_and_its_mistakes_are_named():
