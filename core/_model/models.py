@@ -51,8 +51,7 @@ class Models:
         added = list(parameters)
         if replace:
             self._optimized.clear()
-            self._pinned.clear()
-            self._pin(self._models)
+            self._pinned = {id(each): each for each in self._models if self._comm.world_size > 1}
         for parameter in added:
             self._optimized[parameter] = None
         self._pin(added)

@@ -1,12 +1,13 @@
 """torch's weighted means, such as `cross_entropy` with ignored labels, as means over the global batch.
 
-Such a loss divides by a number that depends on the batch, and autograd has saved that number. The ranks add theirs up,
+Such a loss divides by a number that depends on the batch, and autograd has saved what gives that number. The ranks add theirs up,
 and each weighs the term by its share. Where that cannot be done, they compare the numbers before the step instead, and
 stop unless the ranks' shares of the samples were the right weights anyway.
 """
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ from core._utils import compat
 from core._utils.graphs import scalar_nodes_of
 from core._utils.trees import flatten
 
-_NLL, _DIVISION = "total_weight", "other"  # the names under which the two kinds of mean save their denominators
+_NLL, _DIVISION = "nll_loss", "division"  # the two kinds of mean
 _MEAN = 1  # torch's number for reduction="mean"
 
 
@@ -64,12 +65,12 @@ class WeightedMeans:
         for node in nodes:
             name, sources = node.name(), [source and source.name() for source, _ in node.next_functions]
             if name.startswith("NllLoss") and compat.saved_by(node, "reduction") == _MEAN:
-                if (total := compat.saved_by(node, _NLL)) is None:  # a checkpoint hides it, but the gradient shows it
+                if (labels := compat.saved_by(node, "target")) is None:  # in a checkpoint, only the gradient shows it
                     node.register_hook(lambda made, given: self._note(given[0] / made[0].abs().max(), weight))
                 else:
-                    found[node] = _NLL, self._shards.local([total])[0]
+                    found[node] = _NLL, _total_weight(node, self._shards.local([labels])[0])
             elif name == "DivBackward0" and sources == ["SumBackward0", None]:
-                if _is_counted(divisor := compat.saved_by(node, _DIVISION)):
+                if _is_counted(divisor := compat.saved_by(node, "other")):
                     found[node] = _DIVISION, divisor
             elif name == "CompiledFunctionBackward":
                 for saved in node.saved_tensors:
@@ -105,6 +106,14 @@ class WeightedMeans:
                     "or for one of several such means. Say what the loss is the mean of, as in "
                     "rt.backward(loss, count=(labels != -100).sum()). If it is a mean over samples, give count=len(x)."
                 )
+
+
+def _total_weight(node: Any, labels: Tensor) -> Tensor:
+    """Compute the denominator of `nll_loss`. It saves that too, but XLA's kernel leaves a 1 there."""
+    is_kept = labels != ctypes.c_int64(compat.saved_by(node, "ignore_index")).value  # which comes without its sign
+    weights = compat.saved_by(node, "weight")
+    total: Tensor = (is_kept if weights is None else weights[labels * is_kept] * is_kept).sum()
+    return total
 
 
 def _is_counted(divisor: Tensor | None) -> bool:

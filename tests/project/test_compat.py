@@ -68,7 +68,12 @@ def test_shape_of_result():
 def test_saved_by():
     x, y, loss = torch.ones(2, 3, requires_grad=True), torch.tensor([1, -100]), nn.functional.cross_entropy
     node = loss(x, y).grad_fn
-    assert [compat.saved_by(node, name) for name in ("total_weight", "total_weight", "reduction")] == [1, 1, 1]
+    assert [compat.saved_by(node, name) for name in ("total_weight", "total_weight", "reduction", "weight")] == [
+        1,
+        1,
+        1,
+        None,
+    ]
     assert compat.saved_by(checkpoint(loss, x, y, use_reentrant=False).grad_fn, "total_weight") is None
 
 

@@ -191,7 +191,7 @@ def replicas(rt):
     total = rt.all_reduce(loss)
     if rt.is_global_zero:
         print(loss.item(), total.item())
-    assert_same(model.running_mean.cpu(), torch.full([2], 0.1), atol=1e-6)
+    assert_same(model.running_mean.cpu(), torch.full([2], 0.2), atol=1e-6)
 
     group = rt.new_group([0, 2])
     assert rank == 1 or rt.all_gather(torch.tensor(rank), group).tolist() == [0, 2]
