@@ -93,14 +93,14 @@ class Shards:
             compat.multiply_each(tensors, factor)
 
     @torch.no_grad()
-    def largest(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The largest magnitude among this rank's numbers."""
+    def norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
+        """Return the norm of this rank's numbers."""
         values = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in self.local(tensors)]
-        return torch.nn.utils.get_total_norm([tensor for tensor in values if tensor.numel()], torch.inf)
+        return torch.nn.utils.get_total_norm([tensor for tensor in values if tensor.numel()], order)
 
     def overflow(self, tensors: Sequence[Tensor]) -> Tensor:
         """Whether any of this rank's numbers is not finite. The answer stays on the device."""
-        return ~self.largest(tensors).isfinite().to(self._comm.device)
+        return ~self.norm(tensors, torch.inf).isfinite().to(self._comm.device)
 
     @torch.no_grad()
     def clip(self, parameters: Sequence[Tensor], max_norm: float) -> Tensor:

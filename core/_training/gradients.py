@@ -24,7 +24,6 @@ from core._training.means import WeightedMeans
 from core._training.reducer import GradientReducer
 from core._training.scaling import LossScale
 from core._training.states import GradientSet, Members, Stage, States
-from core._utils.checksums import checksum, is_due
 from core._utils.graphs import nodes_of
 
 _CLOSED = (
@@ -67,8 +66,7 @@ class Gradients:
         self._means = WeightedMeans(groups.gradients, models.shards)
         self.is_idle = groups.world.world_size == 1 and not first_scale
         self._has_reweighed = False  # a counted call since the last step has changed the weight of earlier ones
-        self._edits = 0  # how often averaged gradients have been found edited
-        self._checksums = dict.fromkeys((_EDITED_APART, _ASSIGNED_UNEVENLY), 0)  # of what has to be equal on all ranks
+        self._norms = dict.fromkeys((_EDITED_APART, _ASSIGNED_UNEVENLY), 0)  # hashes of those that have to be equal
         self._dropped: list[Tensor] = []  # the overflow flags of gradients that were zeroed without a step
 
     def survey(self, finds_zeros: bool = False) -> Members:
@@ -89,7 +87,7 @@ class Gradients:
 
     def _has_numbers(self, parameters: list[Tensor]) -> bool:
         """Whether a gradient is not zero. This rank's shards alone may be empty, or zero by chance."""
-        largest = self._shards.largest(gradients := gradients_of(parameters)).reshape(1).float()
+        largest = self._shards.norm(gradients := gradients_of(parameters), torch.inf).reshape(1).float()
         is_sharded = any(map(self._shards.is_sharded, gradients))
         return bool(self._comm.reduce(largest.to(self._comm.device), "sum", None) if is_sharded else largest)
 
@@ -98,11 +96,10 @@ class Gradients:
         edited = [each for each in changed if id(each) in self.reducer.reached]
         if self.states.is_stepped(gradient_set) and (self.counter.is_local or self._in(edited, Stage.LOCAL)):
             raise CoreError(_EDITED_LOCALLY)
-        self._edits += bool(edited)
-        if (is_due(self._edits) if edited else self._tracker.expects_uneven) and not self._lazy:
-            whole = [each for each in gradients_of(changed) if not self._shards.is_sharded(each)]
-            fault = _EDITED_APART if edited else _ASSIGNED_UNEVENLY
-            self._checksums[fault] = hash((self._checksums[fault], *(int(checksum(each)) for each in whole)))
+        whole = [each for each in gradients_of(changed) if not self._shards.is_sharded(each)]
+        if whole and (edited or self._tracker.expects_uneven) and not self._lazy:
+            fault, norm = _EDITED_APART if edited else _ASSIGNED_UNEVENLY, self._shards.norm(whole, 2).nan_to_num()
+            self._norms[fault] = hash((self._norms[fault], norm.item()))
         self._close_count(gradient_set)
         self.states.stamp(changed, Stage.REDUCED if edited else Stage.LOCAL)
 
@@ -252,9 +249,9 @@ class Gradients:
         # A lazy device would have to run its graph for this. Its ranks have to record the same operations anyway.
         if may_wait or not self._lazy:
             ours = [is_clip, self.counter.is_local, len(self._means.unchecked), *local, *reached]
-            rows = self._comm.gather_integers([*self._checksums.values(), *ours])
+            rows = self._comm.gather_integers([*self._norms.values(), *ours])
             edited, assigned, clips, counted_apart, unchecked, *flags = map(set, zip(*rows, strict=True))
-            self._check_agreement(clips, dict(zip(self._checksums, (edited, assigned), strict=True)))
+            self._check_agreement(clips, dict(zip(self._norms, (edited, assigned), strict=True)))
             self._means.check(is_comparable=len(unchecked) == 1)
             self.counter.is_local = any(counted_apart)
             local, reached = list(map(any, flags[: len(sets)])), list(map(any, flags[len(sets) :]))
@@ -264,14 +261,14 @@ class Gradients:
                 self.zeroed(sets[each], sets[each])
         return {each: sets[each] for each, flag in zip(sets, local, strict=True) if flag}
 
-    def _check_agreement(self, clips: set[int], checksums: Mapping[str, set[int]]) -> None:
-        self._checksums = dict.fromkeys(checksums, 0)
+    def _check_agreement(self, clips: set[int], norms: Mapping[str, set[int]]) -> None:
+        self._norms = dict.fromkeys(norms, 0)
         if len(clips) > 1:
             raise CoreError(
                 "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "
                 "every rank, be it zeros."
             )
-        for fault, values in checksums.items():
+        for fault, values in norms.items():
             if len(values - {0}) > 1:
                 raise CoreError(fault)
 

@@ -1,8 +1,8 @@
 """torch's weighted means, such as `cross_entropy` with ignored labels, as means over the global batch.
 
-Such a loss divides by a number that depends on the batch, and autograd has saved what gives that number. The ranks add theirs up,
-and each weighs the term by its share. Where that cannot be done, they compare the numbers before the step instead, and
-stop unless the ranks' shares of the samples were the right weights anyway.
+Such a loss divides by a number that depends on the batch, and autograd has saved what gives that number. The ranks add
+theirs up, and each weighs the term by its share. Where that cannot be done, they compare the numbers before the step
+instead, and stop unless the ranks' shares of the samples were the right weights anyway.
 """
 
 from __future__ import annotations
