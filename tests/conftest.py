@@ -1,9 +1,11 @@
 import contextlib
 import os
+from importlib.metadata import version
 
 import forkserver
 import pools
 import pytest
+from packaging.version import Version
 
 pytest.register_assert_rewrite("support", "installs", "jobs")
 
@@ -22,14 +24,16 @@ def pytest_configure(config):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the other worker's core
     config.addinivalue_line("markers", "cold: its programs start as a user's do, and not from the fork server")
+    config.addinivalue_line("markers", "fsdp: needs a torch that is new enough for that strategy")
     if not config.getoption("--require-gpu") and not config.getoption("--cold"):
         forkserver.install()
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    unwanted = {"slow": not config.getoption("--slow"), "fsdp": Version(version("torch")).release < (2, 13)}
+    for mark in (mark for mark, is_unwanted in unwanted.items() if is_unwanted):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+        items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 @pytest.fixture(autouse=True, scope="session")

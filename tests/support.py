@@ -31,8 +31,6 @@ BIN = Path(sys.executable).parent
 # With these variables a process has the simulated device, and a back end for it that behaves as NCCL does.
 _DOUBLES = [str(ROOT / "tests/doubles/nccl"), str(ROOT / "examples/sim_plugin"), os.environ.get("PYTHONPATH")]
 LIKE_NCCL = {"PYTHONPATH": os.pathsep.join(filter(None, _DOUBLES))}
-# torch 2.9 can neither shard what is split, nor reduce gradients that only some ranks have. The manual says so.
-IS_OLDEST_TORCH = torch.__version__ < "2.10"
 DIGITS = ROOT / "examples" / "digits.py"
 
 
@@ -104,8 +102,9 @@ class Ranks:
         for label, variant in variants.items():
             self.cases[function.__name__, label] = function, settings, variant
 
+        given = self.defaults | settings
         runs = [
-            pytest.param(size, label, marks=[pytest.mark.slow] * (size in slow))
+            pytest.param(size, label, marks=[pytest.mark.slow] * (size in slow) + fsdp_mark(**given | variant))
             for label, variant in variants.items()
             for size in sizes or self.sizes
             if _fits(size, variant)
@@ -118,6 +117,11 @@ class Ranks:
         # A rank imports the test module, and finds the case through its test.
         test.ranks = self
         return test
+
+
+def fsdp_mark(strategy=None, mesh="", **others):
+    """List the mark for settings that choose fsdp. With a torch that is too old for it, those tests are left out."""
+    return [pytest.mark.fsdp] * (strategy == "fsdp" or "shard" in mesh or "tensor" in mesh)
 
 
 def _fits(size, variant):

@@ -17,7 +17,7 @@ from core._utils.trees import flatten
 
 
 class SameData:
-    """Stands in for `Calls` on a sharded model, whose calls are collectives anyway.
+    """Checks each call of a split model, which is a collective anyway, and hands it on to `Calls`.
 
     The random streams are aligned at every call. Reading the inputs waits for the device, so they are compared now and
     then, and whenever the streams had differed.

@@ -43,7 +43,7 @@ class _Weight:
     checksum: int = 0
 
     def current(self) -> Tensor:
-        """A script may have put another tensor in its place."""
+        """Return what the module holds now. A script may have put another tensor in the shown one's place."""
         found = (getattr(module, name, None) for module, name in self.places)
         return next((each for each in found if isinstance(each, Tensor) and each is not self.shown), self.shown)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import IS_OLDEST_TORCH, Ranks, adamw, assert_same, shared_folder
+from support import Ranks, adamw, assert_same, shared_folder
 from torch import nn
 from transformer import build, prepared, train, train_plainly, weights
 
@@ -47,9 +47,9 @@ def resume_each(rt, folder, kind):
         *(pytest.param(kind, MESHES, marks=pytest.mark.slow) for kind in ("hand-written", "Llama")),
     ],
 )
+@pytest.mark.fsdp
 def test_a_run_goes_on_from_each_mesh_on_each_other(tmp_path, kind, meshes):
     expected, _ = train_plainly(build(kind)[0], adam)
-    meshes = [each for each in meshes if not (IS_OLDEST_TORCH and "shard" in each and "tensor" in each)]
     for mesh in meshes:
         core.launch(save_midway, tmp_path, kind, mesh=mesh)
     for mesh in meshes:
@@ -78,7 +78,7 @@ def test_copies_share_the_writing_evenly(rt):
     assert whole < sum(sizes) < 1.03 * whole
 
 
-@ranks.case(each=[{"mesh": "shard=4" if IS_OLDEST_TORCH else "shard=2,tensor=2"}])
+@ranks.case(each=[{"mesh": "shard=2,tensor=2"}])
 def test_a_rank_reads_only_its_own_boxes(rt):
     state, read, original = trained(rt), [], reader.zlib.crc32
     with shared_folder(rt) as folder, pytest.MonkeyPatch.context() as patch:

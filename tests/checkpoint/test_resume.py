@@ -180,6 +180,7 @@ def moving(rt, path, batches, batch_size):
 
 
 @pytest.mark.slow
+@pytest.mark.fsdp
 def test_a_run_moves_between_strategies_and_world_sizes_in_the_middle_of_a_step(tmp_path):
     for strategy, size, batches in [("ddp", 2, 2), ("fsdp", 3, 2), ("single", 1, 1), ("fsdp", 2, 9)]:
         results = core.launch(moving, tmp_path / "run", batches, 6 // size, strategy=strategy, devices=size, seed=size)

@@ -186,11 +186,13 @@ def test_a_ranks_exception_reaches_the_caller():
 
 
 @pytest.mark.parametrize("pick", [lambda model: model, lambda model: {"weights": list(model.parameters())}])
+@pytest.mark.fsdp
 def test_a_sharded_result_is_refused_with_its_cure(pick):
     with pytest.raises(core.RankError, match=r"is sharded over the ranks.*with rt.unsharded\(model\)"):
         core.launch(lambda rt: pick(rt.prepare(mlp())), devices=2, strategy="fsdp")
 
 
+@pytest.mark.fsdp
 @pytest.mark.parametrize("mesh", ["shard=2", "tensor=2"])
 def test_whole_weights_come_back_from_inside_unsharded(mesh):
     def work(rt):

@@ -332,9 +332,8 @@ def test_a_whole_weight_between_torchs_own_styles_is_found_out(rt):
     model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 1)).double()
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.1), plan=STYLES["torch's"])
     rt.backward(model(regression(4).tensors[0]).mean())
-    with told() as messages:
+    with pytest.raises(core.CoreError, match=r"Sequential.1.weight.*ParallelStyle"):
         rt.optimizer_step(optimizer)
-    assert not rt.is_global_zero or ("Sequential.1.weight" in messages[0] and "ParallelStyle" in messages[0])
 
 
 @ranks.case(sizes=(4,), each=on("tensor=4"))

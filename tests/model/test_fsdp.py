@@ -4,6 +4,7 @@ import gc
 import math
 import tempfile
 from copy import deepcopy
+from unittest import mock
 
 import pytest
 import torch
@@ -242,6 +243,13 @@ def test_weights_can_travel_in_a_half_precision(rt):
     assert (output.dtype, model[0].weight.grad.dtype) == (torch.bfloat16, torch.float32)
 
 
+def test_an_older_torch_is_named_with_the_cure():
+    with mock.patch("importlib.metadata.version", return_value="2.9.0"), pytest.raises(core.CoreError) as caught:
+        core.Runtime(strategy="fsdp")
+    assert "needs torch 2.13 or newer, and this is 2.9.0. Upgrade torch" in str(caught.value)
+
+
+@pytest.mark.fsdp
 def test_fsdp_conforms_at_every_precision():
     core.testing.assert_conforms(accelerator="cpu", strategy="fsdp", devices=2)
 

@@ -219,6 +219,7 @@ def test_a_mesh_that_cannot_be_had_is_refused_with_the_cure(settings, message):
         core.Runtime(**settings)
 
 
+@pytest.mark.fsdp
 def test_the_mesh_is_a_flag_and_a_variable(tmp_path):
     (script := tmp_path / "a.py").write_text("import core\nwith core.Runtime() as rt: rt.print(rt.mesh.shape, rt)")
     assert "(1, 1, 2) <Runtime cpu, fsdp" in run("core", "run", script, env={"CORE_MESH": "tensor=2"}).stdout

@@ -13,20 +13,20 @@ MARK = "_core_sharded"  # on the modules that a runtime has sharded
 
 
 def check_adopted(model: nn.Module, strategy: core.Strategy) -> None:
+    """Raise if a model is sharded or split in a way that this run cannot take over."""
     name, rank, data = type(model).__name__, strategy.environment.global_rank, strategy.layout().data
     if any(MARK in vars(module) for module in model.modules()):
         raise core.CoreError(f"{name} is sharded already. Build it anew, and load its weights.")
     tensor_group = {other for other, part in enumerate(data) if part == data[rank]}
     cure = "Give the Runtime a mesh= with the same sizes, and shard on rt.mesh."
-    shards: set[int] = set()
-    for block in (each for each in model.modules() if isinstance(each, FSDPModule)):
-        shards.update(map(id, compat.shards_of(block)))
-        for mesh in compat.data_meshes_of(block):
-            if sorted(data[each] for each in mesh.mesh.flatten().tolist()) != sorted(set(data)):
-                raise core.CoreError(
-                    f"{name} is sharded over the ranks {mesh.mesh.flatten().tolist()}, which are not those that read "
-                    f"different data in this run, so its gradients would be averaged wrongly. {cure}"
-                )
+    blocks = [each for each in model.modules() if isinstance(each, FSDPModule)]
+    for ranks in (mesh.mesh.flatten().tolist() for block in blocks for mesh in compat.data_meshes_of(block)):
+        if sorted(data[each] for each in ranks) != sorted(set(data)):
+            raise core.CoreError(
+                f"{name} is sharded over the ranks {ranks}, which are not those that read different data in this "
+                f"run, so its gradients would be averaged wrongly. {cure}"
+            )
+    shards = {id(shard) for block in blocks for shard in compat.shards_of(block)}
     for path, parameter in model.named_parameters():
         if isinstance(parameter, DTensor) and id(parameter) not in shards:
             ranks = parameter.device_mesh.mesh.flatten().tolist()

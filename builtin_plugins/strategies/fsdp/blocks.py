@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,8 +11,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import core
-
-_Uses = Counter[int]
 
 
 def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
@@ -22,8 +20,9 @@ def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
     if wanted is None:
         return list(_layers(model, uses, _size(model)))
     rules = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
-    tests = list(map(_test, rules))
-    chosen = {name: each for name, each in model.named_modules() if name and any(test(name, each) for test in tests)}
+    chosen = {
+        name: each for name, each in model.named_modules() if name and any(_fits(rule, name, each) for rule in rules)
+    }
     if rules and not chosen and (usual := list(_layers(model, uses, _size(model)))):
         raise core.CoreError(
             f"The fsdp option blocks={wanted!r} fits nothing in {type(model).__name__}. "
@@ -42,25 +41,21 @@ def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
     return list(chosen.values())
 
 
-def _test(rule: Any) -> Callable[[str, nn.Module], bool]:
+def _fits(rule: Any, path: str, module: nn.Module) -> bool:
     if isinstance(rule, type):
-        return lambda name, module: isinstance(module, rule)
-    if isinstance(rule, str):
-        return lambda name, module: type(module).__name__ == rule or _fits(name.split("."), rule.split("."))
+        return isinstance(module, rule)
+    if isinstance(rule, str):  # a `*` stays within one part of the path
+        return type(module).__name__ == rule or (path.count(".") == rule.count(".") and fnmatchcase(path, rule))
     if callable(rule) and not isinstance(rule, nn.Module):
-        return lambda name, module: bool(rule(module))
+        return bool(rule(module))
     raise core.CoreError(
         f"The fsdp option blocks cannot hold {rule!r}. Give classes, their names, paths such as 'layers.*', or a "
         "function from a module to a bool."
     )
 
 
-def _fits(parts: list[str], patterns: list[str]) -> bool:
-    return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))
-
-
-def _layers(module: nn.Module, uses: _Uses, total: int) -> Iterator[nn.Module]:
-    """The members of the outermost lists of layers. One that is most of the model is looked into instead."""
+def _layers(module: nn.Module, uses: Counter[int], total: int) -> Iterator[nn.Module]:
+    """Yield the members of the outermost lists of layers. One that is most of the model is looked into instead."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         fit = is_list and _size(child) and is_called(child) and _stands_alone(child, uses)
@@ -76,9 +71,9 @@ def is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _uses(module: nn.Module) -> _Uses:
+def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def _stands_alone(block: nn.Module, uses: _Uses) -> bool:
+def _stands_alone(block: nn.Module, uses: Counter[int]) -> bool:
     return all(uses[key] == count for key, count in _uses(block).items())

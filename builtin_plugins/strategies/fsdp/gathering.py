@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,15 +28,14 @@ class Block:
         self, module: Any, root: nn.Module, slots: Slots, earlier_hooks: Sequence[Mapping[int, Any]], backward: Backward
     ) -> None:
         self.module, self._root, self._slots, self._backward = module, root, slots, backward
-        self._name = type(module).__name__.removeprefix("FSDP")
         # From the first call on, `_weights` are the gathered ones.
         self.shards = self._weights = list(map(shards.mark, self._shown()))
         self._unhooked = dict(zip(self.shards, earlier_hooks, strict=True))  # their gathered weights lack our hook
         self._depth = self._calls = 0
         self._stamps: list[Any] | None = None  # of the weights, as the running call found them
         self._number = backward.blocks = backward.blocks + 1
-        module.set_custom_all_gather(_Collective(self._announce, reduces=False))
-        module.set_custom_reduce_scatter(_Collective(self._announce, reduces=True))
+        module.set_custom_all_gather(self._collective(dist.all_gather_single))
+        module.set_custom_reduce_scatter(self._collective(dist.reduce_scatter_single))
         compat.remove_fsdp_hooks(module)
         module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
@@ -45,10 +43,23 @@ class Block:
             if not self._unhooked.keys().isdisjoint(inner.parameters()):
                 tensors.wrap_forward(inner, self.run)
 
-    def _announce(self, reduces: bool, size: Sequence[int]) -> None:
+    def _collective(self, function: Callable[..., Any]) -> Any:
+        """Make the object by which `fully_shard` gathers or reduces, so that each collective is announced first.
+
+        That happens when it allocates, because with replicas alone it goes from there to an all-reduce of its own.
+        """
+
+        def run(output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+            return function(output_tensor, input_tensor, **options)
+
+        vars(run)["allocate"] = functools.partial(self._allocate, function is dist.reduce_scatter_single)
+        return run
+
+    def _allocate(self, reduces: bool, size: Sequence[int], **options: Any) -> Tensor:
         self._backward.order.announce(hash((self._number, reduces, *size, compat.current_backward() == -1)))
         for shard in self.shards if reduces else ():
             self._backward.had_gradient.setdefault(shard, shard.grad is not None)
+        return torch.empty(size, **options)
 
     def _shown(self) -> list[Any]:
         return [getattr(module, name, None) for module, name in self._slots]
@@ -116,8 +127,9 @@ class Block:
             self._show(self.shards) if recorded else self.module.reshard()
         if written:
             raise core.CoreError(
-                f"{self._name} wrote to its sharded weight {written[0]!r} while it ran, and that would be lost. Make "
-                "the write outside the model's calls on every rank, or before prepare; or use plan='whole'."
+                f"{type(module).__name__.removeprefix('FSDP')} wrote to its sharded weight {written[0]!r} while it "
+                "ran, and that would be lost. Make the write outside the model's calls on every rank, or before "
+                "prepare; or use plan='whole'."
             )
         return output
 
@@ -152,24 +164,6 @@ class Block:
         return gradient
 
 
-class _Collective:
-    """Gathers or reduces for `fully_shard` as it would itself, and announces that beforehand.
-
-    It announces when it allocates, because with replicas alone `fully_shard` goes from there to its own all-reduce.
-    """
-
-    def __init__(self, announce: Callable[[bool, Sequence[int]], None], reduces: bool) -> None:
-        self._announce, self._reduces = announce, reduces
-
-    def allocate(self, size: Sequence[int], **options: Any) -> Tensor:
-        self._announce(self._reduces, size)
-        return torch.empty(size, **options)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        collective = dist.reduce_scatter_single if self._reduces else dist.all_gather_single
-        return collective(output_tensor, input_tensor, **options)
-
-
 class Backward:
     """Ends each backward so that a parameter which no rank has used has no gradient, as in one process.
 
@@ -200,7 +194,7 @@ class Backward:
             had_gradient or shard in self.used or shard.grad is None or compat.version_of(shard.grad) > 0
             for shard, had_gradient in self.had_gradient.items()
         ]
-        if len(set(self._strategy.all_gather_bytes(hashlib.sha256(bytes(needed)).digest(), None))) > 1:
+        if len(set(self._strategy.all_gather_bytes(hash(tuple(needed)).to_bytes(8, "big", signed=True), None))) > 1:
             flags = torch.tensor(needed, dtype=torch.int64, device=self._strategy.device)
             needed = self._strategy.all_reduce(flags, "max", None).tolist()
         self.order.announce(order.END_OF_BACKWARD)

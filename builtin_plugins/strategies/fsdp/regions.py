@@ -97,7 +97,7 @@ class Region:
     """Runs torch's functions on the split activations of one tensor group."""
 
     def __init__(self, mesh: DeviceMesh, strategy: core.Strategy) -> None:
-        self.mesh, self._strategy, self._logged = mesh, strategy, set[str]()
+        self.mesh, self._strategy, self._log_once = mesh, strategy, functools.cache(logging.getLogger("core").info)
         self._last_input: tuple[Tensor, tuple[int, bool], DTensor] | None = None
         # While a module runs: the copies that stand for views, and their sources, each with its version at that time.
         self._read_only: list[tuple[Tensor, int]] | None = None
@@ -153,8 +153,6 @@ class Region:
         is_layer = len(split) == len(tensors) > 1 and any(isinstance(each, torch.nn.Parameter) for each in split)
         if name in _LOOKS or is_private or name.startswith(("is_", "register_")) or is_layer:
             return function(*args, **kwargs)
-        if name == "cat" and args and args[0][0].shape == (0,):  # a cache of keys starts so, and DTensor refuses it
-            args = (args[0][1:], *args[1:])
         if self._strategy.config.exact and _drops(name, args, kwargs):
             return self._on_whole(function, args, kwargs)  # a mask follows from each element's place in the whole
         written = _written_by(function, args, kwargs)
@@ -187,15 +185,16 @@ class Region:
         result = function(*wholes, **named)
         if isinstance(written := _written_by(function, args, kwargs), DTensor):
             return written.copy_(self.replicated(_written_by(function, wholes, named)))  # type: ignore[arg-type]
-        is_split = args and isinstance(args[0], DTensor)
-        views = [each for each in tensors_in([result]) if is_split and share_memory(each, wholes[0])]
+        views = [
+            each
+            for each in tensors_in([result])
+            if args and isinstance(args[0], DTensor) and share_memory(each, wholes[0])
+        ]
         self._note_gather(getattr(function, "__name__", ""), views and [args[0], *views])
         return result
 
     def _note_gather(self, name: str, read_only: list[Tensor]) -> None:
-        if name not in self._logged:
-            self._logged.add(name)
-            logging.getLogger("core").info("%s gets a split tensor, which is gathered for it", name)
+        self._log_once("%s gets a split tensor, which is gathered for it", name)
         if self._read_only is not None:
             self._read_only += [(each, compat.version_of(each)) for each in read_only]
 
@@ -217,8 +216,6 @@ class Region:
         def own_heads(tensor: Tensor) -> Tensor:
             if tensor.dim() >= -dim and tensor.shape[dim] > 1:
                 return self.replicated(tensor).redistribute(placements=[Shard(tensor.dim() + dim)]).to_local()
-            if not isinstance(tensor, DTensor) and not tensor.requires_grad:
-                return tensor
             shared = self.replicated(tensor).redistribute(placements=[Replicate()])
             return shared.to_local(grad_placements=[Partial()])
 

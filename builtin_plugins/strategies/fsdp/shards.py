@@ -6,16 +6,15 @@ It makes a DTensor act as the whole tensor would, or refuse. Other DTensors in t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate
 
 import core
 from builtin_plugins import compat
-from builtin_plugins.strategies.fsdp.boxes import fill
 from builtin_plugins.strategies.fsdp.tensors import as_base_class, gathered, share_memory, tensors_in
 
 UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to enter."
@@ -25,10 +24,11 @@ class Sharded(DTensor):
     """A tensor of which each rank holds a part.
 
     Attributes:
-        write_back: Carries a write to the tensor that this is a slice of. A slice across the ranks' parts is a copy.
+        origin: A slice across the ranks' parts is a copy. So that a write reaches the tensor that it was cut from, it
+            keeps the operator that cut it, that one's arguments, which of the results it is, and an alias of that.
     """
 
-    write_back: Callable[[], None] | None = None
+    origin: tuple[Any, tuple[Any, ...], int, DTensor] | None = None
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -38,19 +38,19 @@ class Sharded(DTensor):
             return result
         for at, output in enumerate(map(mark, tensors_in([result]))):
             if operator.is_view and share_memory(output, args[0]):
-                output.write_back = args[0].write_back
+                output.origin = args[0].origin
             elif operator.is_view:  # the alias keeps the slice from referring to itself
-                alias = as_base_class([output], output.detach)
-                output.write_back = functools.partial(_write_slice, operator, args, at, alias)
-        if compat.writes_in_place(operator) and (write_back := getattr(args[0], "write_back", None)):
-            write_back()
+                output.origin = operator, args, at, as_base_class([output], output.detach)
+        for written in tensors_in(args[:1]) if compat.writes_in_place(operator) else ():
+            _write_back(written)
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if torch.is_grad_enabled() and self.requires_grad:
             return super().__setitem__(index, value)
         (whole := self.full_tensor().detach().clone())[compat.tree_map(gathered, index)] = gathered(value)
-        return _overwrite(self, whole)
+        _fill(self, whole.detach())
+        return _write_back(self)
 
     def _get_grad(self) -> Any:
         """Return the gradient, laid out as this tensor is. autograd may leave a partial sum, or a whole copy."""
@@ -64,8 +64,7 @@ class Sharded(DTensor):
             raise core.CoreError(
                 f"The .data of a sharded tensor can only be set to a sharded one of its shape and dtype. {UNSHARDED}"
             )
-        local = compat.local_tensor(value.redistribute(placements=self.placements))
-        compat.set_local_tensor(self, local.contiguous())
+        compat.set_local_tensor(self, compat.local_tensor(value.redistribute(placements=self.placements)).contiguous())
 
     grad = property(_get_grad, lambda self, value: Tensor.grad.__set__(self, mark(value)), Tensor.grad.__delete__)  # type: ignore[union-attr]
     data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
@@ -96,19 +95,54 @@ def mark(tensor: Any) -> Any:
     return tensor
 
 
+def boxes_of(tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
+    """Answer `Strategy.local_shard`."""
+    if not isinstance(tensor, DTensor):
+        return None
+    if (place := _place(tensor.device_mesh, tensor.placements, tensor.shape)) is None:
+        summed = [Replicate() if each.is_partial() else each for each in tensor.placements]
+        return boxes_of(tensor.redistribute(placements=summed))
+    return [(compat.local_tensor(tensor), place[0])], place[1]
+
+
+def _fill(tensor: Tensor, whole: Tensor) -> None:
+    """Give this rank's box its numbers."""
+    for local, start in (boxes_of(tensor) or ((), True))[0]:
+        local.copy_(whole[tuple(slice(at, at + size) for at, size in zip(start, local.shape, strict=True))])
+
+
+@functools.lru_cache(4096)
+def _place(mesh: DeviceMesh, placements: tuple[Any, ...], shape: torch.Size) -> tuple[tuple[int, ...], bool] | None:
+    """Return where the box starts, and whether it counts. A partial sum, as an optimizer may keep, has no box.
+
+    torch splits along the mesh's dimensions in turn, as `chunk` does, and `fully_shard` comes after a tensor split.
+    The copy that counts is the first along each replicated dimension, in the one mesh that holds rank 0.
+    """
+    if any(each.is_partial() for each in placements):
+        return None
+    start, sizes = [0] * len(shape), list(shape)
+    splits = list(zip(placements, mesh.shape, mesh.get_coordinate() or (), strict=True))
+    for placement, parts, at in sorted(splits, key=lambda each: hasattr(each[0], "split_factor")):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            each = -(-sizes[dim] // parts)
+            skipped = min(sizes[dim], each * at)
+            start[dim], sizes[dim] = start[dim] + skipped, min(each, sizes[dim] - skipped)
+    return tuple(start), bool((mesh.mesh == 0).any()) and not any(at for each, _, at in splits if each.is_replicate())
+
+
 def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operator.__name__
     if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], list):
         return _run_by_mesh(operator, args, kwargs)
     # `item()` would give this rank's part of a sum. torch's clipping stacks the norms of whole and sharded gradients.
-    is_mixture = name == "stack.default" and len(set(map(_mesh_of, args[0]))) > 1 and not args[0][0].dim()
-    if is_mixture or name == "_local_scalar_dense.default":
+    meshes = {getattr(each, "device_mesh", None) for each in args[0]} if name == "stack.default" else ()
+    if (len(meshes) > 1 and not args[0][0].dim()) or name == "_local_scalar_dense.default":
         return operator(*compat.tree_map(gathered, args), **kwargs)
     is_draw = torch.Tag.nondeterministic_seeded in operator.tags and len(tensors_in(args)) == 1
     if is_draw and ("_like." in name or compat.writes_in_place(operator)):
         # Ranks with one seed would each draw the same box. So each draws the whole tensor, and keeps its own.
         whole = operator(torch.empty(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
-        fill(result := torch.empty_like(args[0], dtype=whole.dtype) if "_like." in name else args[0], whole)
+        _fill(result := torch.empty_like(args[0], dtype=whole.dtype) if "_like." in name else args[0], whole)
         return result
     if compat.writes_in_place(operator) and _is_laid_out_otherwise(*args[:2]):  # torch fails with fewer rows than ranks
         args = (args[0], args[1].redistribute(placements=args[0].placements), *args[2:])
@@ -128,15 +162,11 @@ def _is_laid_out_otherwise(target: Any, source: Any = None) -> bool:
     return are_alike and source.placements != target.placements
 
 
-def _mesh_of(tensor: Any) -> Any:
-    return getattr(tensor, "device_mesh", None)
-
-
 def _run_by_mesh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator on lists once for the plain tensors, and once for those of each mesh. torch takes no mixture."""
     if compat.writes_in_place(operator):  # torch would leave no trace, by which the runtime sees an edit
         torch.autograd.graph.increment_version(args[0])
-    meshes, results = list(map(_mesh_of, args[0])), dict[int, Any]()
+    meshes, results = [getattr(each, "device_mesh", None) for each in args[0]], dict[int, Any]()
     for mesh in dict.fromkeys(meshes):
         chosen = [at for at, each in enumerate(meshes) if each == mesh]
         ours = [[each[at] for at in chosen] if isinstance(each, list) and each else gathered(each) for each in args]
@@ -144,13 +174,11 @@ def _run_by_mesh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return [results[at] for at in sorted(results)] or None
 
 
-def _write_slice(operator: Any, args: tuple[Any, ...], at: int, written: DTensor) -> None:
-    whole = args[0].full_tensor().detach().clone()
-    tensors_in([operator(whole, *args[1:])])[at].copy_(written.full_tensor())
-    _overwrite(args[0], whole)
-
-
-def _overwrite(tensor: Sharded, whole: Tensor) -> None:
-    fill(tensor, whole.detach())
-    if tensor.write_back:
-        tensor.write_back()
+def _write_back(written: Tensor) -> None:
+    """Carry a write to a slice on to the tensor that it was cut from."""
+    if origin := getattr(written, "origin", None):
+        operator, (source, *rest), at, part = origin
+        whole = source.full_tensor().detach().clone()
+        tensors_in([operator(whole, *rest)])[at].copy_(part.full_tensor())
+        _fill(source, whole)
+        _write_back(source)

@@ -92,7 +92,7 @@ def _owners(model: nn.Module, plan: Mapping[str, Any]) -> dict[nn.Module, nn.Mod
     """
     order = {path: at for at, (path, _) in enumerate(model.named_modules())}
     layers = {path: path.removesuffix(".base_layer") for path in plan}
-    rows = [layers[path] for path, style in plan.items() if style == "row" and not _is_embedding(model, path)]
+    rows = [layers[each] for each in plan if plan[each] == "row" and isinstance(model.get_submodule(each), nn.Linear)]
     owners = {}
     for layer, column in (each for each in layers.items() if plan[each[0]] == "column"):
         partners = [row for row in rows if order[row] > order[column] or _parent(row) == _parent(column)]
@@ -107,7 +107,3 @@ def _owners(model: nn.Module, plan: Mapping[str, Any]) -> dict[nn.Module, nn.Mod
 
 def _parent(path: str) -> str:
     return path.rpartition(".")[0]
-
-
-def _is_embedding(model: nn.Module, path: str) -> bool:
-    return any(isinstance(each, nn.Embedding) for each in model.get_submodule(path).modules())

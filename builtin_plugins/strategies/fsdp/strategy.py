@@ -16,7 +16,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed import ProcessGroupStrategy
-from builtin_plugins.strategies.fsdp import adoption, blocks, boxes, gathering, order, plain, regions, shards, splitting
+from builtin_plugins.strategies.fsdp import adoption, blocks, gathering, order, plain, regions, shards, splitting
 
 
 class Fsdp(ProcessGroupStrategy):
@@ -25,7 +25,7 @@ class Fsdp(ProcessGroupStrategy):
     name = "fsdp"
     axes = ("replicate", "shard", "tensor")
     shards_models = True
-    local_shard = staticmethod(boxes.boxes_of)
+    local_shard = staticmethod(shards.boxes_of)
     suspend_sharding = staticmethod(plain.as_plain_model)
 
     def option_names(self) -> Collection[str]:
@@ -86,9 +86,7 @@ class Fsdp(ProcessGroupStrategy):
             if parameter not in self._placed
         ]
         sizes: Counter[torch.dtype] = Counter()
-        for module, name, parameter in found:
-            if nn.parameter.is_lazy(parameter):
-                raise core.CoreError(f"{type(module).__name__}.{name} has no shape yet. Run a batch before prepare.")
+        for _, _, parameter in found:
             sizes[parameter.dtype] += parameter.numel() * (parameter.is_floating_point() and parameter.dim() > 0)
         adopted = set(compat.shards_of(block)) if isinstance(block, FSDPModule) else None
         for module, name, parameter in found:
