@@ -1,42 +1,27 @@
-"""Faults to put into the runtime, each of which the drawn programs have to find."""
+"""Faults to put into the runtime. The drawn programs have to find each by a result that differs."""
 
 from contextlib import nullcontext
 
-from core._training.sets import GradientSet, Stage
-
-from core._distributed.shards import gradients_of
+from core._data.tracker import BatchTracker
 from core._model.preparation import Preparation
+from core._training.counts import Counter
 from core._training.gradients import Gradients
-
-
-def idle_layers_decide_the_scale(patch):
-    judge = Gradients._judge
-
-    def judge_all(self, overflows):
-        self.loss_scale.judge(bool(self._shards.overflow(gradients_of(self._models.parameters()))))
-        result, self._overflowed = judge(self, overflows), False
-        return result
-
-    patch.setattr(Gradients, "_judge", judge_all)
+from core._training.means import WeightedMeans
+from core._training.replicas import Replicas
+from core._training.states import States
 
 
 def assigned_gradients_are_not_seen(patch):
-    patch.setattr(GradientSet, "changed", lambda *_: [])
+    patch.setattr(States, "has_changed", lambda *_: False)
 
 
 def clipping_does_not_reduce(patch):
     agree = Gradients.agree
-    patch.setattr(Gradients, "agree", lambda self, call, *rest: [] if call == "clip" else agree(self, call, *rest))
 
+    def skip_for_clipping(self, sets, may_wait, is_clip=False, own=()):
+        return {} if is_clip else agree(self, sets, may_wait, own=own)
 
-def zeros_are_taken_for_gradients(patch):
-    def fill_all(self, sets):
-        for one, members in sets.items():
-            one.zeroed &= not gradients_of(members)
-        return aside(self, sets)
-
-    aside = Gradients._zeros_aside
-    patch.setattr(Gradients, "_zeros_aside", fill_all)
+    patch.setattr(Gradients, "agree", skip_for_clipping)
 
 
 def new_layers_are_not_prepared(patch):
@@ -44,36 +29,53 @@ def new_layers_are_not_prepared(patch):
 
 
 def no_sync_is_forgotten(patch):
-    mark = Gradients._mark
-    patch.setattr(Gradients, "_mark", lambda self, sets, is_local: mark(self, sets, False))
+    after = Gradients._after_backward
+    patch.setattr(Gradients, "_after_backward", lambda self, sets, is_reduced: after(self, sets, True))
 
 
 def a_dropped_step_is_still_counted(patch):
-    def empty(self, zeroed):
-        self.stage, self.scale, self.zeroed = Stage.EMPTY, 1.0, zeroed
-
-    patch.setattr(GradientSet, "empty", empty)
+    patch.setattr(Gradients, "zeroed", lambda self, parameters, others=(): self.states.stamp(parameters))
 
 
 def an_empty_batch_adds_its_nan(patch):
     patch.setattr("core._training.gradients.only_finite", lambda *_: nullcontext())
 
 
+def earlier_gradients_shrink_with_the_mean(patch):
+    open_count = Counter.open
+    patch.setattr(Counter, "open", lambda self, leftovers: open_count(self, []))
+
+
+def gradients_keep_the_loss_scale(patch):
+    patch.setattr(Gradients, "_dividing", lambda *_: nullcontext())
+
+
+def denominators_are_ignored(patch):
+    patch.setattr(WeightedMeans, "_find", lambda *_: {})
+
+
+def the_batch_that_was_fetched_last_decides(patch):
+    patch.setattr(BatchTracker, "_choose", lambda self, *_: self._passes[-1].last)
+
+
 MUTANTS = {
     each.__name__: each
     for each in (
-        idle_layers_decide_the_scale,
         assigned_gradients_are_not_seen,
         clipping_does_not_reduce,
-        zeros_are_taken_for_gradients,
         new_layers_are_not_prepared,
         no_sync_is_forgotten,
         a_dropped_step_is_still_counted,
         an_empty_batch_adds_its_nan,
+        earlier_gradients_shrink_with_the_mean,
+        gradients_keep_the_loss_scale,
+        denominators_are_ignored,
+        the_batch_that_was_fetched_last_decides,
     )
 }
 
 
 def apply(name, patch):
     if name:
+        patch.setattr(Replicas, "compare_weights", lambda *_, **__: None)  # its stop would hide the difference
         MUTANTS[name](patch)

@@ -4,12 +4,16 @@ A program is a `Setup` and a list of operations, each a name and its keyword arg
 """
 
 import contextlib
+import itertools
 import math
 import warnings
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
+from support import loss_scale
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import core
@@ -19,7 +23,6 @@ STRATEGIES = {
     "overlap": {"strategy": "ddp", "options": {"ddp": {"bucket_cap_mb": 0.0001, "gradient_as_bucket_view": True}}},
     "fsdp": {"strategy": "fsdp", "options": {"fsdp": {"blocks": "trunk"}}},
 }
-EXPERTS = {"experts": {"strategy": "fsdp", "options": {"fsdp": {"blocks": ["trunk", "branches.*"]}}}}
 # These need an even number of ranks.
 MESHES = {
     "hybrid": {"strategy": "fsdp", "mesh": "replicate=2,shard=-1", "options": {"fsdp": {"blocks": "trunk"}}},
@@ -47,8 +50,14 @@ class Net(nn.Module):
         self.trunk, self.head = nn.Linear(3, 4), nn.Linear(4, 4)
         self.branches = nn.ModuleDict({name: nn.Linear(4, 1) for name in ("left", "right", "never")})
 
-    def forward(self, x):
-        hidden = self.head(self.trunk(x).tanh()).tanh()
+    def body(self, x):
+        return self.head(self.trunk(x).tanh()).tanh()
+
+    def forward(self, x, recompute=None):
+        if recompute:
+            hidden = checkpoint(self.body, x.detach().requires_grad_(), use_reentrant=recompute == "reentrant")
+        else:
+            hidden = self.body(x)
         names = ["left" if row[0] > 0.5 else "right" for row in x]
         return torch.cat([self.branches[name](row) for name, row in zip(names, hidden, strict=True)])
 
@@ -59,6 +68,58 @@ def samples(seed, size, masked=False, poisoned=False):
     y = y.flatten().clone()
     y[0] *= math.nan if poisoned else 1
     return x, y, (chance.flatten() > 0) | (not masked)
+
+
+def classified(output, y, mask, **options):
+    logits = torch.stack([output, -output, output * y], dim=1)
+    return F.cross_entropy(logits, ((y > 0).long() + (y > 1)).masked_fill(~mask, -100), **options)
+
+
+# Each is a mean over the samples that the mask keeps, and is NaN for none. Autograd shows no denominator of the first,
+# and no count= is right for the last.
+LOSSES = {
+    "selected": lambda output, y, mask: (output - y)[mask].square().mean(),
+    "by hand": lambda output, y, mask: ((output - y).square() * mask).sum() / mask.sum(),
+    "mse": lambda output, y, mask: F.mse_loss(output, y, weight=mask.double()),
+    "cross entropy": classified,
+    "smoothed": lambda *batch: classified(*batch, label_smoothing=0.2),
+    "class weights": lambda *batch: classified(*batch, weight=torch.tensor([0.5, 1, 3], dtype=torch.float64)),
+}
+
+
+def one_ahead(loader):
+    held = next(batches := iter(loader))
+    for batch in batches:
+        yield held
+        held = batch
+    yield held
+
+
+def left_by_break(loader):
+    for number, batch in enumerate(loader):
+        yield batch
+        if number:
+            break
+
+
+# Ways to fetch a loader's batches, and to leave it. With the first four, each batch is used before the next is fetched.
+WAYS = {
+    "all": iter,
+    "islice": lambda loader: itertools.islice(loader, len(loader)),
+    "break": left_by_break,
+    "twice": lambda loader: (batch for batch in loader for _ in range(2)),
+    "next": lambda loader: [next(iter(loader))],
+    "ahead": one_ahead,
+    "skip": lambda loader: itertools.islice(loader, len(loader) > 1, None),
+    "list": lambda loader: reversed(list(loader)),
+    "cycle": lambda loader: itertools.islice(itertools.cycle(loader), 2 * len(loader)),
+}
+EDITS = {
+    "norm": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1),
+    "value": lambda parameters: [each.grad.clamp_(-0.05, 0.05) for each in parameters],
+    "factor": lambda parameters: [each.grad.mul_(0.5) for each in parameters],
+    "copy": lambda parameters: [setattr(each, "grad", each.grad * 2) for each in parameters],
+}
 
 
 class Objects:
@@ -83,10 +144,20 @@ class Objects:
     def held(self, optimizer):
         return [each for group in self.optimizers[optimizer].param_groups for each in group["params"]]
 
-    def loss(self, uses, x, y, mask):
-        """The mean over the samples that the mask keeps, which is NaN for none."""
-        output = sum(self.models[at](x) for at in uses) * (self.loose if self.uses_loose and 0 in uses else 1)
-        return ((output - y).square() * mask).sum() / mask.sum()
+    def loss(self, uses, x, y, mask, kind="by hand", recompute=None):
+        output = sum(self.models[at](x, recompute) for at in uses)
+        return LOSSES[kind](output * (self.loose if self.uses_loose and 0 in uses else 1), y, mask)
+
+    def edit(self, optimizer, how):
+        EDITS[how]([each for each in self.held(optimizer) if each.grad is not None])
+
+    def loop(self, way, batch_size, data, optimizer, backward):
+        """Train on a loader of several batches. `optimizer` steps after each, unless it is `None`."""
+        for batch in WAYS[way](self.loader(batch_size, data)):
+            self.backward_on(batch, **backward)
+            if optimizer is not None:
+                self.step(optimizer, bare=False)
+                self.zero(optimizer, "none")
 
     def freeze(self, part, frozen):
         for parameter in self.part(part):
@@ -128,20 +199,27 @@ class Script(Objects):
         if not setup.prepared:  # sharding has replaced the parameters
             self.optimizers = [self.make_optimizer(parts) for parts in setup.optimizers]
 
-    def batches(self, **data):
-        """One global batch, through a prepared loader."""
-        dataset = TensorDataset(*samples(**data))
-        return self.rt.prepare(DataLoader(dataset, -(-len(dataset) // self.rt.data_world_size)))
+    def loader(self, batch_size, data):
+        """`batch_size` is that of the global batch."""
+        return self.rt.prepare(DataLoader(TensorDataset(*samples(**data)), -(-batch_size // self.rt.data_world_size)))
 
-    def backward(self, uses, how, quiet, data):
+    def backward(self, data, **backward):
+        for batch in self.loader(data["size"], data):
+            self.backward_on(batch, **backward)
+
+    def backward_on(self, batch, uses, how, quiet, kind, recompute):
         with contextlib.ExitStack() as stack:
             for at in quiet:
                 stack.enter_context(self.rt.no_sync(self.models[at]))
-            for x, y, mask in self.batches(**data):
-                loss = self.loss(uses, x, y, mask)
-                count = {"number": int(mask.sum()), "tensor": mask.sum()}.get(how)
-                loss.backward() if how == "plain" else self.rt.backward(loss, count)
+            loss, mask = self.loss(uses, *batch, kind, recompute), batch[2]
+            count = {"number": int(mask.sum()), "tensor": mask.sum()}.get(how)
+            loss.backward() if how == "plain" else self.rt.backward(loss, count)
         self.last_loss = loss
+
+    def unloaded(self, data, **backward):
+        """A backward on data that no loader has handed out."""
+        rt = self.rt
+        self.backward_on([each.chunk(rt.data_world_size)[rt.data_rank] for each in samples(**data)], **backward)
 
     def assign(self, uses, optimizer, add, data):
         x, y, mask = (each.chunk(self.rt.world_size)[self.rt.global_rank] for each in samples(**data))
@@ -176,21 +254,14 @@ class Script(Objects):
         state = {f"model {at}": model for at, model in enumerate(self.models)} | {"loose": self.loose}
         return state | {f"optimizer {at}": optimizer for at, optimizer in enumerate(self.optimizers)}
 
-    def loss_scale(self):
-        self.rt.backward(probe := torch.ones((), dtype=torch.float64, requires_grad=True))
-        return probe.grad.item()
-
 
 def run_stint(setup, strategy, earlier, operations, path, is_last):
     """Run a part of a program in this rank. It resumes after the `earlier` operations, and saves unless it is last."""
-    outcome = {"results": [], "messages": []}
+    outcome = {"results": [], "stop": None}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", core.CoreWarning)
-        warnings.filterwarnings("ignore", "The ranks run different blocks")  # it costs memory, and changes no result
         try:
-            with core.Runtime(
-                precision="16-mixed" if setup.scaled else "32", **(STRATEGIES | EXPERTS | MESHES)[strategy]
-            ) as rt:
+            with core.Runtime(precision="16-mixed" if setup.scaled else "32", **(STRATEGIES | MESHES)[strategy]) as rt:
                 script = Script(rt, setup)
                 for name, arguments in earlier or ():
                     if name in STRUCTURAL:
@@ -199,11 +270,11 @@ def run_stint(setup, strategy, earlier, operations, path, is_last):
                     rt.load(path, script.state())
                 outcome["results"] = [getattr(script, name)(**arguments) for name, arguments in operations]
                 outcome["weights"] = script.weights()
-                if is_last:
-                    outcome["loss_scale"] = script.loss_scale()
-                else:
-                    rt.save(path, script.state())
+                # A step or a save checks what has been left to the next one.
+                rt.save(path, script.state()) if not is_last else rt.optimizer_step(torch.optim.SGD([nn.Parameter()]))
+                if is_last and setup.scaled:
+                    outcome["loss_scale"] = loss_scale(rt)
         except core.CoreError as error:
-            outcome["messages"].append(str(error))
-    outcome["messages"] += [str(each.message) for each in caught if each.category is core.CoreWarning]
+            outcome["stop"] = str(error)
+    outcome["warnings"] = [str(each.message) for each in caught if each.category is core.CoreWarning]
     return outcome

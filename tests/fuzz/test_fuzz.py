@@ -1,4 +1,4 @@
-"""Hypothesis writes training loops. Real ranks have to end as plain PyTorch does, or give a documented message.
+"""Hypothesis writes training loops. Real ranks have to end as plain PyTorch does, or in a documented stop.
 
 Each time that a program is saved and loaded, it goes on with another strategy, mesh and number of ranks.
 """
@@ -6,6 +6,7 @@ Each time that a program is saved and loaded, it goes on with another strategy, 
 import collections
 import itertools
 import math
+import os
 import shutil
 
 import pytest
@@ -14,14 +15,14 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from mutants import MUTANTS
-from programs import MESHES, STRATEGIES, WHOLE, Setup
-from reference import AFTER_NO_SYNC, BETWEEN, BY_HAND, SCALED, UNPREPARED, Reference
+from programs import EDITS, LOSSES, MESHES, STRATEGIES, WAYS, WHOLE, Setup, samples
+from reference import STOPS, Reference
 from servers import Servers
 from support import ROOT
 
 # A mesh takes longer to set up than a program to run, so it is drawn less often.
 USUAL = list(itertools.product((2, 1, 3, 4), STRATEGIES))
-LAYOUTS = st.sampled_from([*USUAL, *USUAL, (2, "experts"), (3, "experts"), *itertools.product((2, 4), MESHES)])
+LAYOUTS = st.sampled_from([*USUAL, *USUAL, *itertools.product((2, 4), MESHES)])
 PARTS = ("trunk", "head", "branches")
 ZEROINGS = ("none", "zeros", "none by hand", "zeros by hand")
 
@@ -42,6 +43,10 @@ OPTIMIZERS = [
     (2, ((*model(0), "loose"), (*model(1), "0.trunk"))),  # both step one trunk
     (3, (model(0), model(1), model(2))),
 ]
+
+
+class Difference(AssertionError):
+    """A program ran to its end, with another result than plain PyTorch's."""
 
 
 class Loops(RuleBasedStateMachine):
@@ -74,22 +79,27 @@ class Loops(RuleBasedStateMachine):
         # A plain backward weighs the ranks equally, so its batch has to be split evenly.
         size = 12 if how == "plain" else data.draw(st.integers(1, 7), label="size")
         poisoned = may_overflow and self.setup.scaled and how != "plain" and data.draw(st.integers(0, 5)) == 3
-        masked = may_overflow and how in ("number", "tensor") and not poisoned
+        quiet, kind = self.draw_models(data, 0), data.draw(st.sampled_from(list(LOSSES)[: 5 + (how == "mean")]))
+        # Without a count, some samples are masked only now and then where that would be a stop.
+        masked = may_overflow and how != "plain" and not poisoned and (how != "mean" or not quiet or size == 7)
         batch = {"seed": next(self.seeds) + size, "size": size, "masked": masked, "poisoned": poisoned}
+        batch["masked"] &= how != "mean" or (kind != "selected" and bool(samples(**batch)[2].any()))
         return {
             "uses": uses or self.draw_models(data, 1),
             "how": how,
-            "quiet": self.draw_models(data, 0),
+            "quiet": quiet,
+            "kind": "by hand" if poisoned or (kind == "class weights" and quiet) else kind,
+            "recompute": data.draw(st.sampled_from([None, None, "reentrant", "not reentrant"]), label="recompute"),
             "data": batch,
         }
 
     def hows(self, data):
-        """Mostly those that lead to no message, since a message ends the comparison."""
+        """Mostly those that lead to no stop, since a stop ends the comparison."""
         if data.draw(st.integers(0, 19), label="daring") == 7:
             return ["mean", "number", "plain"]
         reference = self.reference
         is_closed = any(reference.means[each].is_closed for each in reference.trained())
-        is_free = not self.setup.scaled and not reference.is_counting()
+        is_free = not reference.is_counting()
         return ["tensor", "number"] * (not is_closed) + ["mean"] + ["plain"] * is_free
 
     @rule(data=st.data())
@@ -97,11 +107,37 @@ class Loops(RuleBasedStateMachine):
         self.do("backward", **self.draw_backward(data, self.hows(data), uses))
         self.has_added_since_step = True
 
+    @rule(data=st.data(), way=st.sampled_from(list(WAYS)), rows=st.integers(1, 2), extra=st.integers(0, 6))
+    def loop(self, data, way, rows, extra):
+        """Then, perhaps, go on with data that is from no loader."""
+        (size, strategy), _, _ = self.stints[-1]
+        optimizer = data.draw(st.none() | st.integers(0, len(self.setup.optimizers) - 1), label="optimizer")
+        backward = self.draw_backward(data, [how for how in self.hows(data) if how != "plain"], may_overflow=False)
+        batch_size, batch = rows * (size // 2 if strategy == "tensor" else size), backward.pop("data")
+        batch["size"] = batch_size + extra
+        self.do("loop", way=way, batch_size=batch_size, data=batch, optimizer=optimizer, backward=backward)
+        if data.draw(st.booleans(), label="goes on"):
+            self.do("unloaded", data={"seed": next(self.seeds), "size": 24}, **backward)
+        self.has_added_since_step = True
+
+    @rule(data=st.data(), how=st.sampled_from(list(EDITS)))
+    def edit(self, data, how, optimizer=None):
+        optimizer = self.draw_optimizer(data) if optimizer is None else optimizer
+        has_gradients = any(each.grad is not None for each in self.reference.held(optimizer))
+        # A gradient that a rank has assigned is its own, so only a linear edit gives one process's result.
+        has_gradients &= how in ("factor", "copy") or not self.reference.assigned & set(self.reference.held(optimizer))
+        if has_gradients and (not self.reference.local or data.draw(st.integers(0, 9), label="daring") == 7):
+            self.do("edit", optimizer=optimizer, how=how)
+
     @precondition(lambda self: self.stints[-1][0][1] in WHOLE)
     @rule(data=st.data(), add=st.booleans())
     def assign(self, data, add, optimizer=None):
         optimizer = self.draw_optimizer(data) if optimizer is None else optimizer
         if not self.reference.is_finite(optimizer):  # as with GradScaler, an overflow that clipping has seen counts
+            return
+        reference = self.reference
+        may_stop = reference.local or set(reference.held(optimizer)) & reference.filled - reference.stepped
+        if may_stop and data.draw(st.integers(0, 9), label="daring") != 7:
             return
         batch = {"seed": next(self.seeds), "size": 12}
         self.do("assign", uses=list(range(self.setup.models)), optimizer=optimizer, add=add, data=batch)
@@ -132,7 +168,7 @@ class Loops(RuleBasedStateMachine):
     @rule(
         data=st.data(),
         source=st.sampled_from(["backward", "assign"]),
-        clips=st.booleans(),
+        clips=st.sampled_from([None, "clip", *EDITS]),
         how=st.sampled_from(ZEROINGS),
     )
     def train_in_turn(self, data, source, clips, how):
@@ -142,8 +178,10 @@ class Loops(RuleBasedStateMachine):
                 self.assign(data, add=False, optimizer=optimizer)
             else:
                 self.backward(data, uses=[int(parts[0][0])])
-            if clips:
+            if clips == "clip":
                 self.do("clip", optimizer=optimizer, max_norm=0.1)
+            elif clips:
+                self.edit(data, clips, optimizer)
             self.step(data, False, how, optimizer)
 
     @rule(data=st.data())
@@ -195,19 +233,26 @@ class Loops(RuleBasedStateMachine):
             where = "\n".join(
                 map(str, [self.setup, *(line for layout, lines, _ in self.stints for line in (layout, *lines))])
             )
-            if messages := [message for outcome in outcomes for message in outcome["messages"]]:
-                assert all(any(excuse in each for excuse in reference.excused) for each in messages), (
-                    f"{messages}\n{where}"
-                )
-                return "programs that ended in a message"
+            stops = [outcome["stop"] for outcome in outcomes if outcome["stop"]]
+            if self.mutant and (stops or not outcomes):  # only a difference shows that the comparison can see a fault
+                return "programs that ended in a stop"
+            assert not any(outcome["warnings"] for outcome in outcomes), f"{outcomes}\n{where}"
+            if stops:
+                excuses = [excuse for excuse in reference.excused if excuse in stops[0]]
+                assert excuses, f"{stops}\n{where}"
+                self.tally[f"stops with {excuses[0]!r}"] += 1
+                return "programs that ended in a stop"
             for outcome in outcomes:
-                assert outcome["results"] == pytest.approx(expected, abs=1e-9, nan_ok=True), where
+                for at, (ours, theirs) in enumerate(zip(outcome["results"], expected, strict=True)):
+                    if ours != pytest.approx(theirs, abs=1e-9, nan_ok=True):
+                        raise Difference(f"{ours}, and not {theirs}, from number {at} of part {number}\n{where}")
             earlier = [*(earlier or ()), *operations]
         for outcome in outcomes:
-            torch.testing.assert_close(
-                outcome["weights"], reference.weights(), rtol=0, atol=1e-9, msg=lambda text: f"{text}\n{where}"
-            )
-            assert not self.setup.scaled or math.log2(outcome["loss_scale"]) >= 16 - reference.overflows, where
+            try:
+                torch.testing.assert_close(outcome["weights"], reference.weights(), rtol=0, atol=1e-9, equal_nan=True)
+                assert not self.setup.scaled or math.log2(outcome["loss_scale"]) >= 16 - reference.overflows
+            except AssertionError as error:
+                raise Difference(f"{error}\n{where}") from None
         return "programs that ended equal"
 
 
@@ -219,17 +264,17 @@ def servers():
 
 def draw_programs(servers, count, first_seed, mutant=None):
     tally = collections.Counter()
-    phases = [Phase.generate] if mutant else [Phase.generate, Phase.shrink]
+    phases = [Phase.generate] if mutant or os.environ.get("NOSHRINK") else [Phase.generate, Phase.shrink]
     options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck), "phases": phases}
     run_state_machine_as_test(
         seed(first_seed)(lambda: Loops(servers, mutant, tally)),
-        settings=settings(max_examples=count, stateful_step_count=12, report_multiple_bugs=False, **options),
+        settings=settings(max_examples=count, stateful_step_count=int(os.environ.get("STEPS", 12)), report_multiple_bugs=False, **options),
     )
     return tally
 
 
 @pytest.mark.timeout(0)
-def test_every_program_ends_as_in_plain_pytorch_or_in_a_message(servers, request):
+def test_every_program_ends_as_in_plain_pytorch_or_in_a_stop(servers, request):
     count, first_seed = request.config.getoption("--programs"), request.config.getoption("--program-seed")
     tally = draw_programs(servers, count, first_seed)
     print(f"\nseed {first_seed}", *(f"{number:6} {what}" for what, number in sorted(tally.items())), sep="\n")
@@ -240,10 +285,10 @@ def test_every_program_ends_as_in_plain_pytorch_or_in_a_message(servers, request
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_a_fault_in_the_runtime_is_found(servers, mutant):
-    with pytest.raises(AssertionError):
+    with pytest.raises(Difference):
         draw_programs(servers, 2000, 0, mutant)
 
 
-@pytest.mark.parametrize("message", [BETWEEN, AFTER_NO_SYNC, BY_HAND, SCALED, UNPREPARED])
-def test_the_messages_are_documented(message):
+@pytest.mark.parametrize("message", STOPS)
+def test_the_stops_are_documented(message):
     assert message in " ".join((ROOT / "docs/troubleshooting.md").read_text().split())
