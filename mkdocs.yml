@@ -2,6 +2,7 @@ site_name: core
 theme: readthedocs
 nav:
   - index.md
+  - promise.md
   - Training:
       - training.md
       - data.md

@@ -192,7 +192,7 @@ class Runtime:
         Args:
             *objects: Any of these, in any order.
             shard: For loaders. With `False`, every rank gets every batch. `"already"` says that the data is split by
-                rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` finds that out.
+                rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` checks the latter.
             plan: For models. A map from paths such as `"layers.*.up"` to `"column"`, `"row"`, `"whole"` or torch's
                 `ParallelStyle` says how to split layers along the mesh's tensor axis, and is ignored without one. By
                 default a transformers model has its own. `"whole"` in place of a map keeps a model unsharded.
@@ -226,10 +226,10 @@ class Runtime:
         return self._calls.autocast()
 
     def backward(self, loss: Tensor, count: int | Tensor | None = None, **kwargs: Any) -> None:
-        """Add the gradients of `loss`, and average them over the ranks.
+        """Add the gradients of `loss`. Outside `no_sync`, `.grad` then holds what one process would hold.
 
         Args:
-            loss: A mean over this rank's batch. Each rank weighs by its share of the current batch.
+            loss: A mean over this rank's batch, or one of torch's weighted means. Each rank weighs by its share.
             count: How many samples or tokens that mean is over. With it, the gradients are those of the exact mean
                 over all ranks and all calls since the last step. A count of 0 adds nothing, even if `loss` is NaN.
             **kwargs: For `Tensor.backward`.
@@ -239,11 +239,11 @@ class Runtime:
         self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
-        """Inside it, `backward` keeps this model's gradients on their rank. That changes speed, never the result."""
+        """Inside it, `backward` keeps gradients on their rank, unless this model is sharded. The result stays."""
         return self._training.no_sync(model, enabled)
 
     def clip_grad_norm(self, model: nn.Module | Iterable[nn.Module | Tensor], max_norm: float) -> Tensor:
-        """Clip the averaged, unscaled gradients of a model, or of a list of models and parameters, by one norm.
+        """Clip the averaged gradients of a model, or of a list of models and parameters, by one norm.
 
         Returns:
             Their norm before clipping.

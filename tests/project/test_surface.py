@@ -1,6 +1,4 @@
-"""The public surface. A line of surface.txt is a promise: never remove one, and change one only to give a
-function another keyword argument with a default.
-"""
+"""The public surface. Removing or changing a line of surface.txt needs an upgrade step in CHANGELOG.md."""
 
 import argparse
 import inspect
