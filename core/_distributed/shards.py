@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -82,6 +83,16 @@ class Shards:
             is_plain = type(grad := parameter.grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous()
             if is_plain and grad is not None and owners.setdefault(grad.data_ptr(), parameter) is not parameter:
                 parameter.grad = grad.clone()
+
+    @contextmanager
+    def dividing(self, tensors: Sequence[Tensor], factor: float | Tensor) -> Iterator[None]:
+        """Divide what the backward inside adds to these tensors' gradients by `factor`."""
+        self.multiply(gradients_of(tensors), factor)
+        try:
+            yield
+        finally:
+            self.separate(tensors)
+            self.multiply(gradients_of(tensors), 1 / factor)
 
     @torch.no_grad()
     def multiply(self, tensors: Sequence[Tensor], factor: float | Tensor) -> None:

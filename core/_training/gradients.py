@@ -6,12 +6,10 @@ script may read it and edit it with torch's own functions. docs/architecture.md 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import attrs
-import torch
 from torch import Tensor
 
 from core._contracts.errors import CoreError
@@ -19,38 +17,22 @@ from core._data.tracker import BatchTracker
 from core._distributed.shards import gradients_of
 from core._model.context import Context
 from core._model.precision import HALVES
+from core._training.changes import Changes
 from core._training.counts import Counter, only_finite
 from core._training.means import WeightedMeans
 from core._training.reducer import GradientReducer
 from core._training.scaling import LossScale
 from core._training.states import GradientSet, Members, Stage, States
-from core._utils.graphs import nodes_of
 
 _CLOSED = (
     "Since the last step, clipping, an edit or a backward without count= has come between two calls that have a "
     "count. So their mean cannot be kept exact. Make that change before the first counted "
     "call, or after the last. If it was zero_grad, pass the optimizer to prepare."
 )
-_EDITED_LOCALLY = (
-    "The gradients were changed before they were averaged over the ranks, as after a backward inside no_sync, so the "
-    "change saw only this rank's part. Make the last backward with rt.backward, outside no_sync. To clip, "
-    "rt.clip_grad_norm works anywhere."
-)
-_EDITED_APART = (
-    "The ranks have changed their averaged gradients differently, as by adding noise or a gradient of their own. "
-    "Draw such noise from a torch.Generator that is seeded alike on all ranks. Average anything else with rt.mean "
-    "before you add it, or add its loss to a backward."
-)
-_ASSIGNED_UNEVENLY = (
-    "Each rank has assigned gradients of its own, which would weigh the ranks equally, but this loader splits a batch "
-    "unevenly. Average them with rt.mean before you assign them, or set drop_last=True."
-)
 
 
 class Gradients:
-    """Every operation first looks at what the script has done to the gradients since the last one.
-
-    What a rank sees there is its own, so the ranks exchange it before it leads to a collective.
+    """Moves the gradients through their stages. Each operation first surveys what the script has done to them.
 
     Attributes:
         is_idle: There is one rank, no loss scale and no count so far, so the gradients are torch's business alone.
@@ -61,69 +43,12 @@ class Gradients:
         self._groups, self._comm, self._models, self._shards = groups, groups.model, models, models.shards
         self._tracker, self._lazy = tracker, groups.world.strategy.accelerator.lazy
         self.states, self.counter = States(models.shards), Counter(groups.gradients, models.shards)
-        self.loss_scale = LossScale(first_scale) if first_scale else None
-        self.reducer = GradientReducer(groups.gradients, models, self._after_plain_backward)
+        self.changes = Changes(context, tracker, self.states, self.counter)
+        self.loss_scale = LossScale(first_scale, context, self.states) if first_scale else None
+        self.reducer = GradientReducer(groups.gradients, models, self.states, self._after_plain_backward)
         self._means = WeightedMeans(groups.gradients, models.shards)
         self.is_idle = groups.world.world_size == 1 and not first_scale
         self._has_reweighed = False  # a counted call since the last step has changed the weight of earlier ones
-        self._norms = dict.fromkeys((_EDITED_APART, _ASSIGNED_UNEVENLY), 0)  # hashes of those that have to be equal
-        self._dropped: list[Tensor] = []  # the overflow flags of gradients that were zeroed without a step
-
-    def survey(self, finds_zeros: bool = False) -> Members:
-        """Take in the script's changes, and return all sets with their members, in an order that the ranks share."""
-        sets = self.states.grouped(self._models.parameters())
-        for gradient_set, members in sets.items():
-            if changed := list(filter(self.states.has_changed, members)):
-                # Only the numbers tell `grad.zero_()` from other edits. They are read where the difference matters.
-                matters = gradient_set.count or gradient_set.overflow is not None or self._in(members, Stage.LOCAL)
-                if not gradients_of(changed) or ((matters or finds_zeros) and not self._has_numbers(changed)):
-                    self.zeroed(changed, members)
-                else:
-                    self._take_edit(gradient_set, changed)
-        return sets
-
-    def _in(self, parameters: Iterable[Tensor], *stages: Stage) -> list[Tensor]:
-        return [each for each in parameters if self.states.stage(each) in stages]
-
-    def _has_numbers(self, parameters: list[Tensor]) -> bool:
-        """Whether a gradient is not zero. This rank's shards alone may be empty, or zero by chance."""
-        largest = self._shards.norm(gradients := gradients_of(parameters), torch.inf).reshape(1).float()
-        is_sharded = any(map(self._shards.is_sharded, gradients))
-        return bool(self._comm.reduce(largest.to(self._comm.device), "sum", None) if is_sharded else largest)
-
-    def _take_edit(self, gradient_set: GradientSet, changed: list[Tensor]) -> None:
-        """What a backward has made is edited, and has to stay equal. Anything else is assigned, and gets averaged."""
-        edited = [each for each in changed if id(each) in self.reducer.reached]
-        if self.states.is_stepped(gradient_set) and (self.counter.is_local or self._in(edited, Stage.LOCAL)):
-            raise CoreError(_EDITED_LOCALLY)
-        whole = [each for each in gradients_of(changed) if not self._shards.is_sharded(each)]
-        if whole and (edited or self._tracker.expects_uneven) and not self._lazy:
-            fault, norm = _EDITED_APART if edited else _ASSIGNED_UNEVENLY, self._shards.norm(whole, 2).nan_to_num()
-            self._norms[fault] = hash((self._norms[fault], norm.item()))
-        self._close_count(gradient_set)
-        self.states.stamp(changed, Stage.REDUCED if edited else Stage.LOCAL)
-
-    def _close_count(self, gradient_set: GradientSet) -> None:
-        gradient_set.count = gradient_set.count and attrs.evolve(gradient_set.count, is_closed=True)
-
-    def zeroed(self, parameters: list[Tensor], others: Sequence[Tensor] = ()) -> None:
-        """Note that gradients were zeroed. A set starts anew if neither these nor its `others` have any left."""
-        local = self._in(parameters, Stage.LOCAL)
-        self._forget(parameters, Stage.EMPTY)
-        for gradient_set in () if self.is_idle else self.states.grouped(parameters):
-            if gradient_set.count or gradient_set.overflow is not None:
-                members = others or self.states.grouped(self._models.parameters()).get(gradient_set, [])
-                if not self._in(members, Stage.LOCAL, Stage.REDUCED):
-                    self._dropped += [] if gradient_set.overflow is None else [gradient_set.overflow]
-                    gradient_set.count = gradient_set.overflow = None
-        if self._comm.world_size > 1:
-            self.states.stamp(local, Stage.LOCAL)  # this rank may have zeros where another has None
-
-    def _forget(self, parameters: list[Tensor], stage: Stage) -> None:
-        self.states.stamp(parameters, stage)
-        self.reducer.reached.difference_update(map(id, parameters))
-        for parameter in parameters if self.counter.base else ():
-            self.counter.base.pop(id(parameter), None)
 
     def take_in(self, parameters: list[Tensor]) -> None:
         """Add parameters that may be in no prepared model, and may have gradients already."""
@@ -142,7 +67,7 @@ class Gradients:
         if may_exchange := self._comm.world_size > 1 and not self.reducer.pauses:
             self._comm.announce("backward", **({} if count is None else {"count": Ellipsis}))
         weight = self._tracker.weight_in_backward(loss, count, may_exchange)
-        self.is_idle, sets = False, self.survey()
+        self.is_idle, sets = False, self.changes.survey()
         with ExitStack() as stack:
             if count is None:
                 factor: float | Tensor = weight
@@ -152,12 +77,13 @@ class Gradients:
                 factor = self._weigh_counted(reported, sets, stack)
             stack.enter_context(only_finite(loss, weight if count is None else reported))
             if self.loss_scale:
-                factor = factor * self._begin_scaling(self.loss_scale, loss, stack)
+                self.judge_dropped_step()
+                factor = factor * stack.enter_context(self.loss_scale.applied(loss))
             if isinstance(factor, Tensor) or factor != 1:
                 loss = loss.float() if loss.dtype in HALVES else loss
                 loss = loss * (factor.to(loss.device) if isinstance(factor, Tensor) else factor)
             if self._comm.world_size > 1:
-                self.reducer.backward(loss, kwargs, self.states.set_of.by_id)
+                self.reducer.backward(loss, kwargs)
             else:
                 loss.backward(**kwargs)
         self._after_backward(sets, is_reduced=not self.reducer.pauses)
@@ -166,7 +92,7 @@ class Gradients:
     def _weigh_uncounted(self, loss: Tensor, weight: float, sets: Members, stack: ExitStack) -> float | Tensor:
         self.counter.share(sets)
         for gradient_set in sets:
-            self._close_count(gradient_set)
+            gradient_set.close_count()
         if not self.reducer.has_peers:
             return weight
         if (own := stack.enter_context(self._means.weighing(loss, weight, not self.reducer.pauses))) is None:
@@ -183,30 +109,13 @@ class Gradients:
             raise CoreError(_CLOSED)
         self._has_reweighed |= self.counter.is_local or bool(earlier)
         for each, members in sets.items():
-            each.count = each.count or self.counter.open(self._in(members, Stage.LOCAL, Stage.REDUCED, Stage.USED))
+            each.count = each.count or self.counter.open(
+                self.states.at(members, Stage.LOCAL, Stage.REDUCED, Stage.USED)
+            )
         weight, excess = self.counter.add(sets, count) if sets else (1.0, {})
         for each, factor in excess.items():
-            stack.enter_context(self._dividing(sets[each], factor))
+            stack.enter_context(self._shards.dividing(sets[each], factor))
         return weight
-
-    def _begin_scaling(self, scale: LossScale, loss: Tensor, stack: ExitStack) -> float:
-        """Return the loss scale, and have it taken out of every gradient that the backward reaches."""
-        if not self.reducer.pauses:
-            self.judge_dropped_step()
-        leaves = (node.variable for node in nodes_of(loss) if hasattr(node, "variable"))
-        tensors = {id(each): each for each in (*self._models.parameters(), *leaves, *[loss] * loss.is_leaf)}
-        stack.enter_context(self._dividing(list(tensors.values()), scale.begin_round()))
-        return scale.value
-
-    @contextmanager
-    def _dividing(self, tensors: Sequence[Tensor], factor: float | Tensor) -> Iterator[None]:
-        """Divide what the backward inside adds to these tensors' gradients by `factor`."""
-        self._shards.multiply(gradients_of(tensors), factor)
-        try:
-            yield
-        finally:
-            self._shards.separate(tensors)
-            self._shards.multiply(gradients_of(tensors), 1 / factor)
 
     def _after_plain_backward(self) -> None:
         """End `loss.backward()` with a reduction, as DDP does."""
@@ -217,14 +126,16 @@ class Gradients:
             self.reducer.reduce([each for each in self._models.parameters() if each.requires_grad])
         sets = self.states.grouped(self._models.parameters())
         for gradient_set in sets:
-            self._close_count(gradient_set)
+            gradient_set.close_count()
         self._after_backward(sets, is_reduced)
 
     def _after_backward(self, sets: Members, is_reduced: bool) -> None:
         for gradient_set, members in sets.items():
             # The reducer passes over a parameter that has been frozen since it got its gradient.
             local = (
-                self._in((each for each in members if not each.requires_grad), Stage.LOCAL) if is_reduced else members
+                self.states.at((each for each in members if not each.requires_grad), Stage.LOCAL)
+                if is_reduced
+                else members
             )
             self.mark(gradient_set, members, [each for each in local if not self._shards.is_sharded(each)])
 
@@ -243,34 +154,28 @@ class Gradients:
         """
         waiting = [each for each in sets if own and each.count and each not in own]
         reached = [
-            each in waiting and bool(gradients_of(sets[each])) and self._has_numbers(sets[each]) for each in sets
+            each in waiting and bool(gradients_of(sets[each])) and self.changes.has_numbers(sets[each]) for each in sets
         ]
-        local = [bool(self._in(members, Stage.LOCAL)) for members in sets.values()]
+        local = [bool(self.states.at(members, Stage.LOCAL)) for members in sets.values()]
         # A lazy device would have to run its graph for this. Its ranks have to record the same operations anyway.
         if may_wait or not self._lazy:
             ours = [is_clip, self.counter.is_local, len(self._means.unchecked), *local, *reached]
-            rows = self._comm.gather_integers([*self._norms.values(), *ours])
+            rows = self._comm.gather_integers([*self.changes.norms.values(), *ours])
             edited, assigned, clips, counted_apart, unchecked, *flags = map(set, zip(*rows, strict=True))
-            self._check_agreement(clips, dict(zip(self._norms, (edited, assigned), strict=True)))
+            if len(clips) > 1:
+                raise CoreError(
+                    "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "
+                    "every rank, be it zeros."
+                )
+            self.changes.check_norms([edited, assigned])
             self._means.check(is_comparable=len(unchecked) == 1)
             self.counter.is_local = any(counted_apart)
             local, reached = list(map(any, flags[: len(sets)])), list(map(any, flags[len(sets) :]))
         going_on = {number for each, flag in zip(sets, reached, strict=True) if flag for number in each.optimizers}
         for each, flag in zip(sets, reached, strict=True):
             if each in waiting and not flag and going_on.isdisjoint(each.optimizers):
-                self.zeroed(sets[each], sets[each])
+                self.changes.zeroed(sets[each])
         return {each: sets[each] for each, flag in zip(sets, local, strict=True) if flag}
-
-    def _check_agreement(self, clips: set[int], norms: Mapping[str, set[int]]) -> None:
-        self._norms = dict.fromkeys(norms, 0)
-        if len(clips) > 1:
-            raise CoreError(
-                "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "
-                "every rank, be it zeros."
-            )
-        for fault, values in norms.items():
-            if len(values - {0}) > 1:
-                raise CoreError(fault)
 
     def reduce(self, sets: Members, local: Members) -> None:
         """Complete the mean over all counts, and average the sets that `agree` has returned."""
@@ -283,44 +188,38 @@ class Gradients:
         if self.is_idle or set(map(id, self._models.parameters())).isdisjoint(map(id, parameters)):
             return self._shards.clip(parameters, max_norm)
         self.take_in(parameters)
-        sets = self.survey()
+        sets = self.changes.survey()
         # Gradients that have been reduced need no exchange, so one rank alone may ask for their norm.
-        if self.counter.is_local or self._in(parameters, Stage.LOCAL) or not self._in(parameters, Stage.REDUCED):
+        if (
+            self.counter.is_local
+            or self.states.at(parameters, Stage.LOCAL)
+            or not self.states.at(parameters, Stage.REDUCED)
+        ):
             self.reduce(sets, self.agree(sets, may_wait=False, is_clip=True))
         norm = self._shards.clip(parameters, max_norm)
         for gradient_set in self.states.grouped(parameters):
-            self._close_count(gradient_set)
-        self.states.stamp(self._in(parameters, Stage.USED), Stage.REDUCED)  # in use again, so a save keeps them
+            gradient_set.close_count()
+        self.states.stamp(self.states.at(parameters, Stage.USED), Stage.REDUCED)  # in use again, so a save keeps them
         self.states.stamp(parameters)
         return norm
 
     def settle(self, parameters: list[Tensor], may_wait: bool) -> bool:
         """Make the gradients what one process would hold, for a step. Returns whether these have overflowed."""
-        sets, own = self.survey(), self.states.grouped(parameters)
+        sets, own = self.changes.survey(), self.states.grouped(parameters)
         self.reduce(sets, self.agree(sets, may_wait, own=own))
         flags = [each.overflow for each in own if each.overflow is not None]
-        return bool(self.loss_scale) and self._judge([self._shards.overflow(gradients_of(parameters)), *flags], True)
+        if self.loss_scale is None:
+            return False
+        return self.loss_scale.judge([self._shards.overflow(gradients_of(parameters)), *flags], is_step=True)
 
     def judge_dropped_step(self) -> None:
         """Lower the loss scale also where the script has seen an overflow by itself, and has not stepped."""
-        if self._dropped:
-            flags, self._dropped = self._dropped, []
-            self._judge(flags, is_step=False)
-
-    def _judge(self, flags: list[Tensor], is_step: bool) -> bool:
-        assert self.loss_scale is not None
-        flag = torch.stack(flags).any().reshape(1).float()
-        if (overflowed := bool(self._comm.reduce(flag, "max", None) if self._shards.in_use else flag)) or is_step:
-            self.loss_scale.judge(overflowed)
-        for gradient_set, members in self.states.grouped(self._models.parameters()).items() if overflowed else ():
-            if not self.states.is_stepped(gradient_set):  # nothing zeroes these, so they would spoil every norm
-                for gradient in self._shards.local(gradients_of(members)):
-                    gradient.nan_to_num_(0, 0, 0)
-                self.states.stamp(members)
-        return overflowed
+        if self.loss_scale and self.changes.dropped and not self.reducer.pauses:
+            self.loss_scale.judge(self.changes.dropped, is_step=False)
+            self.changes.dropped.clear()
 
     def stepped(self, parameters: list[Tensor]) -> None:
-        self._forget(parameters, Stage.USED)
+        self.changes.forget(parameters, Stage.USED)
         self._has_reweighed = False
         for gradient_set in () if self.is_idle else self.states.grouped(parameters):
             gradient_set.count = gradient_set.overflow = None

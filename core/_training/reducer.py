@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from core._distributed.communicator import PACK_BYTES, Communicator, packs
 from core._distributed.objects import gather_objects
 from core._distributed.reductions import reduce_flat
 from core._model.models import Models
+from core._training.states import States
 from core._utils import compat
 
 
@@ -26,18 +27,19 @@ class GradientReducer:
     Attributes:
         has_peers: There are other ranks to average with.
         pauses: How many `no_sync` blocks are open.
-        reached: The ids of the parameters that a backward has reached on this rank since their last step or zeroing.
     """
 
-    def __init__(self, comm: Communicator, models: Models, on_plain_backward: Callable[[], None]) -> None:
-        self._comm, self._models, self._on_plain_backward = comm, models, on_plain_backward
+    def __init__(
+        self, comm: Communicator, models: Models, states: States, on_plain_backward: Callable[[], None]
+    ) -> None:
+        self._comm, self._models, self._states, self._on_plain_backward = comm, models, states, on_plain_backward
         self._hooks: dict[int, RemovableHandle] = {}  # by the id of the parameter
         self._strategy_reduces = type(comm.strategy).reduce_gradients is not Strategy.reduce_gradients
         has_own_line = type(comm.strategy).all_gather_bytes is not Strategy.all_gather_bytes
         self._has_host_line = comm.device.type != "cpu" and has_own_line
         self._inside = False
         self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
-        self.has_peers, self.pauses, self.reached = comm.world_size > 1, 0, set[int]()
+        self.has_peers, self.pauses = comm.world_size > 1, 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -55,7 +57,7 @@ class GradientReducer:
                 self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._notice)
 
     def _notice(self, parameter: Tensor) -> None:
-        self.reached.add(id(parameter))
+        self._states.reached.add(id(parameter))
         if not self._inside and (backward := compat.current_backward()) not in self._backwards:
             self._backwards.add(backward)
             compat.after_backward(self._end_plain_backward)
@@ -65,14 +67,14 @@ class GradientReducer:
             self._backwards.clear()
             self._on_plain_backward()
 
-    def backward(self, loss: Tensor, kwargs: Mapping[str, Any], stepped: Collection[int]) -> None:
-        """Run a backward, and reduce unless `no_sync` holds that back. `stepped` has the ids that optimizers hold."""
+    def backward(self, loss: Tensor, kwargs: Mapping[str, Any]) -> None:
+        """Run a backward, and reduce unless `no_sync` holds that back."""
         owners = self._models.by_owner()
         self.watch([each for parameters in owners.values() for each in parameters])
         due = {owner: self._whole([each for each in owners[owner] if each.requires_grad]) for owner in owners}
         models = [model for model in due if model is not None and due[model] and not self.pauses]
         # The strategy may reduce these on the way. An average or a teacher, which nothing steps, would hinder that.
-        offered = [model for model in models if any(id(each) in stepped for each in due[model])]
+        offered = [model for model in models if any(each in self._states.set_of for each in due[model])]
         self._inside = True
         try:
             done = self._comm.strategy.backward(loss, offered or models, kwargs)

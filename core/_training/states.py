@@ -38,22 +38,37 @@ class GradientSet:
     count: Count | None = None
     overflow: Tensor | None = None
 
+    @property
+    def has_history(self) -> bool:
+        return bool(self.count) or self.overflow is not None
+
+    def close_count(self) -> None:
+        self.count = self.count and attrs.evolve(self.count, is_closed=True)
+
 
 Members = dict[GradientSet, list[Tensor]]
 
 
 class States:
-    """Keeps each gradient's stage, with the identity and the version that show whether the script has changed it."""
+    """Keeps each gradient's stage, with the identity and the version that show whether the script has changed it.
+
+    Attributes:
+        reached: The ids of the parameters that a backward has reached on this rank since their last step or zeroing.
+    """
 
     def __init__(self, shards: Shards) -> None:
         self._version_of = shards.version_of
         self._stamps: dict[int, tuple[Stage, Callable[[], Tensor | None], int]] = {}
         self._unowned = GradientSet()
         self._sets: dict[frozenset[int], GradientSet] = {}
-        self.set_of = TensorMap[GradientSet]()
+        self.set_of, self.reached = TensorMap[GradientSet](), set[int]()
 
     def stage(self, parameter: Tensor) -> Stage:
         return self._stamps.get(id(parameter), (Stage.EMPTY,))[0]
+
+    def at(self, parameters: Iterable[Tensor], *stages: Stage) -> list[Tensor]:
+        """Return those parameters whose gradients are at one of the stages."""
+        return [each for each in parameters if self.stage(each) in stages]
 
     def stamp(self, parameters: Iterable[Tensor], stage: Stage | None = None) -> None:
         """Note the gradients as they are now. Without `stage`, each keeps its own."""

@@ -35,7 +35,7 @@ class Training:
         self._stepping = False  # inside `step`
         self._bare: int | None = None  # the id of the optimizer whose own `step` the script has called
         self._closure: GlobalClosure | None = None
-        context.events.zeroed.append(lambda model: gradients.zeroed(self._models.parameters_in(model)))
+        context.events.zeroed.append(lambda model: gradients.changes.zeroed(self._models.parameters_in(model)))
         # An optimizer that was never prepared may call `step` itself. torch has one list of such hooks a process.
         if not self._strategy.ranks_share_process:
             self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
@@ -45,7 +45,9 @@ class Training:
         hooks.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
         hooks.enter_context(optimizer.register_step_post_hook(self._after_bare_step))
         follow_method(optimizer, "add_param_group", self.prepare_optimizer, hooks)
-        follow_method(optimizer, "zero_grad", lambda zeroed: self._gradients.zeroed(parameters_of(zeroed)), hooks)
+        follow_method(
+            optimizer, "zero_grad", lambda zeroed: self._gradients.changes.zeroed(parameters_of(zeroed)), hooks
+        )
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
         self._preparation.prepare_optimizer(optimizer)
@@ -142,7 +144,7 @@ class Training:
         if closure is None:
             return overflowed, None
         # An optimizer such as SAM uses the gradients that are there before it calls its closure.
-        has_gradients = Stage.REDUCED in map(gradients.states.stage, parameters)
+        has_gradients = bool(gradients.states.at(parameters, Stage.REDUCED))
         self._closure = GlobalClosure(closure, parameters, gradients, self._context.groups.gradients, has_gradients)
         return overflowed and has_gradients, self._closure
 
@@ -159,9 +161,9 @@ class Training:
         self._gradients.counter.check()
         for optimizer in optimizers:
             self._register_unprepared(optimizer)
-        sets, states = self._gradients.survey(finds_zeros=True), self._gradients.states
-        stages = {states.stage(each) for key in sets if states.is_stepped(key) for each in sets[key]}
-        [is_within_step] = self._comm.on_any_rank([bool(stages & {Stage.LOCAL, Stage.REDUCED})])
+        sets, states = self._gradients.changes.survey(finds_zeros=True), self._gradients.states
+        waiting = (states.at(sets[key], Stage.LOCAL, Stage.REDUCED) for key in sets if states.is_stepped(key))
+        [is_within_step] = self._comm.on_any_rank([any(waiting)])
         self._context.events.saving(optimizers, is_within_step)
         return is_within_step
 

@@ -16,7 +16,7 @@ from core._training.states import Stage
 
 def agree_on_unused(gradients: Gradients, shards: Shards) -> bool:
     """Run before a save, on all ranks. Returns whether each rank has gradients of its own to store."""
-    sets = gradients.survey()
+    sets = gradients.changes.survey()
     gradients.judge_dropped_step()
     local = gradients.agree(sets, may_wait=True)
     if (local or gradients.counter.is_local) and gradients.reducer.has_peers and not shards.in_use:
@@ -73,7 +73,7 @@ def restore(
         stored = [at for at in state["parameters"] if at in record["gradients"]]
         for at in stored:
             parameters[at].grad = record["gradients"][at]
-            gradients.reducer.reached.add(id(parameters[at]))
+            gradients.states.reached.add(id(parameters[at]))
         tensors = [record[part][at] for part in ("gradients", "base") for at in stored if at in record[part]]
         shards.multiply(tensors, 1 / (state["scale"] or 1))
         for key, members in gradients.states.grouped(parameters[at] for at in state["parameters"]).items():
@@ -83,7 +83,7 @@ def restore(
                     False,
                     Count(shared, local, counts["closed"] or bool(counts.get("edited"))),
                 )
-            filled = [each for each in members if id(each) in gradients.reducer.reached]
+            filled = [each for each in members if id(each) in gradients.states.reached]
             gradients.mark(key, filled, filled if is_local else ())
     if gradients.loss_scale and record["gradients"]:
         gradients.loss_scale.begin_round()

@@ -3,7 +3,9 @@
 from contextlib import nullcontext
 
 from core._data.tracker import BatchTracker
+from core._distributed.shards import Shards
 from core._model.preparation import Preparation
+from core._training.changes import Changes
 from core._training.counts import Counter
 from core._training.gradients import Gradients
 from core._training.means import WeightedMeans
@@ -34,7 +36,7 @@ def no_sync_is_forgotten(patch):
 
 
 def a_dropped_step_is_still_counted(patch):
-    patch.setattr(Gradients, "zeroed", lambda self, parameters, others=(): self.states.stamp(parameters))
+    patch.setattr(Changes, "zeroed", lambda self, parameters: self._states.stamp(parameters))
 
 
 def an_empty_batch_adds_its_nan(patch):
@@ -47,7 +49,7 @@ def earlier_gradients_shrink_with_the_mean(patch):
 
 
 def gradients_keep_the_loss_scale(patch):
-    patch.setattr(Gradients, "_dividing", lambda *_: nullcontext())
+    patch.setattr(Shards, "dividing", lambda *_: nullcontext())
 
 
 def denominators_are_ignored(patch):

@@ -268,7 +268,12 @@ def draw_programs(servers, count, first_seed, mutant=None):
     options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck), "phases": phases}
     run_state_machine_as_test(
         seed(first_seed)(lambda: Loops(servers, mutant, tally)),
-        settings=settings(max_examples=count, stateful_step_count=int(os.environ.get("STEPS", 12)), report_multiple_bugs=False, **options),
+        settings=settings(
+            max_examples=count,
+            stateful_step_count=int(os.environ.get("STEPS", 12)),
+            report_multiple_bugs=False,
+            **options,
+        ),
     )
     return tally
 
