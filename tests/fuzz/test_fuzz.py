@@ -6,7 +6,6 @@ Each time that a program is saved and loaded, it goes on with another strategy, 
 import collections
 import itertools
 import math
-import os
 import shutil
 
 import pytest
@@ -264,13 +263,13 @@ def servers():
 
 def draw_programs(servers, count, first_seed, mutant=None):
     tally = collections.Counter()
-    phases = [Phase.generate] if mutant or os.environ.get("NOSHRINK") else [Phase.generate, Phase.shrink]
+    phases = [Phase.generate] if mutant else [Phase.generate, Phase.shrink]
     options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck), "phases": phases}
     run_state_machine_as_test(
         seed(first_seed)(lambda: Loops(servers, mutant, tally)),
         settings=settings(
             max_examples=count,
-            stateful_step_count=int(os.environ.get("STEPS", 12)),
+            stateful_step_count=12,
             report_multiple_bugs=False,
             **options,
         ),
