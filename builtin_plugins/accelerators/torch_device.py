@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import platform
 import sys
-import warnings
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _sign_of_a_device() -> str | None:
-    """A reason to import torch and ask."""
+    """Return a reason to import torch and ask it for a device, if there is one."""
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return "this is a Mac with Apple silicon"
     with contextlib.suppress(metadata.PackageNotFoundError):
@@ -31,7 +30,6 @@ def _sign_of_a_device() -> str | None:
 
 class TorchDevice(core.Accelerator):
     name = "torch"
-    _has_rounded = False
 
     def __init__(self, kind: str) -> None:
         import torch
@@ -65,10 +63,12 @@ class TorchDevice(core.Accelerator):
         import torch
 
         if self._kind == "mps" and tensor.dtype == torch.float64:
-            if not self._has_rounded:
-                self._has_rounded = True
-                warnings.warn("MPS has no float64, so such tensors become float32 on it.", core.CoreWarning, 2)
-            tensor = tensor.float()
+            wide, tensor = tensor, tensor.float()
+            if ((tensor != wide) & (wide.abs() > 2**24)).any():  # from there on, float32 cannot tell integers apart
+                raise core.CoreError(
+                    "MPS has no float64, and float32 would lose whole digits of a tensor with values above 2**24. "
+                    "Cast it yourself, to int64 or float32, or use accelerator='cpu'."
+                )
         return tensor.to(device)
 
 

@@ -26,7 +26,7 @@ class Env(Launched):
         self._place(variables, config)
 
     def _place(self, variables: Variables, config: core.Config) -> None:
-        """The device is bound before the ranks meet, so what is not given is guessed until `locate`."""
+        """Read this rank's place on its machine. The device is bound before `locate`, so the rest is guessed."""
         one_machine = self.main_address in (None, *LOOPBACK_NAMES)
         unknown = ["node_rank", "local_rank", "local_world_size"]
         self.local_rank = self.global_rank if one_machine else 0

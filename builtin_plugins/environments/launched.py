@@ -50,7 +50,7 @@ class Scheduled(Launched):
     def meet_at(
         self, variables: Variables, hosts: Sequence[str], here: str, job: str, number: int | None = None
     ) -> None:
-        """On loopback, or on the first of `hosts`, and on a port that follows from the job. The user's values win."""
+        """Choose loopback or the first of `hosts`, and a port that follows from the job. The user's values win."""
         self.job_id = job
         number = zlib.crc32(job.encode()) if number is None else number
         first, *spares = (_FIRST_PORT + (number + _STRIDE * at) % _PORTS for at in range(_TRIES))
@@ -66,8 +66,13 @@ class Scheduled(Launched):
 
 
 def _among(name: str, hosts: Sequence[str]) -> str | None:
-    """A list may hold short names where a host knows its full one."""
+    """Find a host in a list, which may hold short names where the host knows its full one."""
     return next((each for each in (name, name.partition(".")[0]) if each in hosts), None)
+
+
+def decline_alone(name: str, reason: str, config: core.Config) -> core.Decline:
+    """Stop a process that is one of several and cannot find the others, unless its strategy is for one device."""
+    return core.Decline(name, reason, stop=not (config.strategy or "").endswith("single"))
 
 
 def this_host(variables: Variables) -> str:
@@ -75,13 +80,13 @@ def this_host(variables: Variables) -> str:
 
 
 def process_group() -> Any:
-    """torch.distributed, if the script has already made a group."""
+    """Return torch.distributed, if the script has already made a group."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def inner_launcher(variables: Variables, rank: str, size: str) -> str | None:
-    """Why these variables are not about this process: something that they started has started ranks of its own."""
+    """Say why these variables are not about this process, if their task has started ranks of its own."""
     outer, inner = variables.text(size) or "", variables.text("WORLD_SIZE") or ""
     if (group := process_group()) and (str(group.get_rank()), str(group.get_world_size())) != (
         variables.text(rank),

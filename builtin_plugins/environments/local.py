@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import core
+from builtin_plugins.environments.launched import decline_alone
 from builtin_plugins.environments.variables import Variables
 
 # Variables of launchers that no built-in environment reads: sizes of a job, ranks in one, and lists of its hosts.
@@ -29,12 +30,12 @@ def detect_environment(config: core.Config, environ: Mapping[str, str]) -> list[
     answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, core.Environment, "this machine alone")]
     if sign := _sign_of_others(Variables(environ)):
         reason = (
-            f"{sign} says that this process is one of several, but not how they find each other, so it trains alone. "
-            "Start `core run --nodes N --rendezvous HOST:PORT SCRIPT` on each machine, or set RANK, WORLD_SIZE, "
+            f"{sign} says that this process is one of several, but not how they find each other, so it would train "
+            "alone. Start `core run --nodes N --rendezvous HOST:PORT SCRIPT` on each machine, or set RANK, WORLD_SIZE, "
             "MASTER_ADDR and MASTER_PORT"
         )
-        answers.append(core.Decline("cluster", reason, warn=True))
+        answers.append(decline_alone("cluster", reason, config))
     elif not config.devices and (asked := environ.get("PET_NPROC_PER_NODE", "").strip()).isdecimal() and asked != "1":
-        reason = f"PET_NPROC_PER_NODE={asked} is for a launcher, and this process trains alone. Use `core run SCRIPT`"
+        reason = f"PET_NPROC_PER_NODE={asked} is for a launcher, so the other devices are idle. Use `core run SCRIPT`"
         answers.append(core.Decline("cluster", reason, warn=True))
     return answers

@@ -37,14 +37,14 @@ class Mpi(Scheduled):
 
 
 def _hosts(variables: Variables) -> list[str]:
-    """Those of the scheduler's job that mpirun runs in."""
+    """List the hosts of the scheduler's job that mpirun runs in."""
     if text := variables.text("SLURM_JOB_NODELIST"):
         return expand_hosts("SLURM_JOB_NODELIST", text)
     return [] if variables.address() else job_hosts(variables)
 
 
 def _job(variables: Variables, one_machine: bool) -> str:
-    """What is equal on all ranks, and differs from run to run."""
+    """Return an id that is equal on all ranks, and differs from run to run."""
     if name := variables.first("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "I_MPI_HYDRA_UUID"):
         return variables.text(name) or ""
     if hasattr(socket, "SO_PEERCRED"):  # MPICH has no id, but one proxy holds the PMI_FD of a machine's ranks

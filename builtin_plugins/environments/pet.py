@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import core
-from builtin_plugins.environments.launched import Launched, process_group
+from builtin_plugins.environments.launched import Launched, decline_alone, process_group
 from builtin_plugins.environments.variables import Variables
 
 _RANK, _SIZE = "PET_NODE_RANK", "PET_NNODES"
@@ -31,7 +31,7 @@ class Pet(Launched):
         self._accelerator, self._asked = accelerator, variables.text("PET_NPROC_PER_NODE") or ""
 
     def locate(self, hosts: Sequence[str]) -> None:
-        """Only a rank comes here, never a launcher."""
+        """Warn of idle devices. Only a rank comes here, never a launcher."""
         devices = int(self._asked) if self._asked.isdecimal() else len(self._accelerator.select_devices(None))
         if self.global_rank == 0 and devices > 1:
             warnings.warn(
@@ -43,7 +43,9 @@ class Pet(Launched):
 
 
 @core.hookimpl
-def detect_environment(environ: Mapping[str, str], accelerator: core.Accelerator) -> core.Offer | core.Decline:
+def detect_environment(
+    config: core.Config, environ: Mapping[str, str], accelerator: core.Accelerator
+) -> core.Offer | core.Decline:
     variables = Variables(environ)
     if (nodes := variables.text(_SIZE)) in (None, "1", "1:1"):
         return core.Decline("pet", f"{_SIZE} is {nodes or 'not set'}")
@@ -51,5 +53,7 @@ def detect_environment(environ: Mapping[str, str], accelerator: core.Accelerator
         return core.Decline("pet", "a launcher on this machine has started this process")
     if ":" in nodes or (variables.text("PET_RDZV_ENDPOINT") and not variables.text(_RANK)):
         cure = "Start it with `core run SCRIPT`, which reads PET_RDZV_ENDPOINT"
-        return core.Decline("pet", f"{_SIZE}={nodes} names no ranks, so this process trains alone. {cure}", warn=True)
+        return decline_alone(
+            "pet", f"{_SIZE}={nodes} names no ranks, so this process would train alone. {cure}", config
+        )
     return core.Offer("pet", 30, lambda: Pet(variables, accelerator), f"{_SIZE} is {nodes}")

@@ -51,6 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
             "Several machines need both --nodes N and --rendezvous HOST:PORT, and one needs neither. A scheduler that "
             "starts core run once on each machine gives both, as srun --ntasks-per-node=1 does."
         )
+    selection.check_not_alone()
     for notice in (*selection.warnings(), *notices):
         print(f"core: warning: {notice}", file=sys.stderr)
     with job_folder() as folder:

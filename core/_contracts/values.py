@@ -46,11 +46,14 @@ class Decline:
         name: What it would have offered.
         reason: Why not, and what would cure it.
         warn: Tell the user unasked. For hardware that is present but unusable.
+        stop: For an environment: this process was started as one of several, and would train alone. The job stops with
+            `reason`, unless another environment finds the others or the user has named one.
     """
 
     name: str = field(converter=_name)
     reason: str = field(validator=validators.instance_of(str))
     warn: bool = field(default=False, validator=validators.instance_of(bool))
+    stop: bool = field(default=False, validator=validators.instance_of(bool))
 
 
 @frozen

@@ -22,6 +22,8 @@ def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
     selection = Selection(resolve(arguments, os.environ, launch), os.environ).choose()
     if launch:
         selection.check_launch(launch)
+    else:
+        selection.check_not_alone()
     notices = [*selection.warnings(), *selection.check_options()]
     return selection, [notice for notice in notices if not launch or notice not in launch.warned]
 

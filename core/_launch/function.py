@@ -77,6 +77,7 @@ def start_ranks(
     selection: Selection, settings: Mapping[str, Any], main: Callable[..., tuple[int, bytes]], *args: Any
 ) -> list[Any]:
     """Run `main(settings, *args)` in new ranks. It returns its rank and its pickled result."""
+    selection.check_not_alone()
     for notice in selection.warnings():
         warn(notice)
     with job_folder() as folder:

@@ -119,7 +119,7 @@ class Selection:
         ]
         for ranking in self.rankings.values():
             if ranking.kind == "environment" and (self.joins_machines or self._has_peers()):
-                continue  # an environment warns that this process would train alone
+                continue  # an environment warns that this process leaves machines idle
             offered = {each.name for each in ranking.candidates if each.priority is not None}
             messages += [
                 f"The {ranking.kind} {each.name!r} is not used: {each.answer.reason}"
@@ -128,6 +128,13 @@ class Selection:
                 if not ranking.asked and each.name not in offered
             ]
         return messages + misspelt_variables(self._environ)
+
+    def check_not_alone(self) -> None:
+        """Stop a process that was started as one of several and would train alone, unless it was told to."""
+        for each in self.rankings["environment"].candidates:
+            is_meant = self.config.environment or self.joins_machines or self._has_peers()
+            if isinstance(each.answer, Decline) and each.answer.stop and not is_meant:
+                raise CoreError(f"{each.answer.reason}. If it is meant to train alone, set CORE_ENVIRONMENT=local.")
 
     def _has_peers(self) -> bool:
         return hasattr(self, "environment") and self.environment.world_size > 1

@@ -44,11 +44,7 @@ def test_a_flag_beats_torchruns_variable_and_an_unknown_one_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("variable", "message"),
     [
-        ('SM_HOSTS=["algo-1","algo-2"]', "trains alone.*--nodes"),
-        ("NODE_RANK=1", "NODE_RANK=1 says that this process is one of several"),
-        ("AWS_BATCH_JOB_NUM_NODES= 4", "trains alone"),
-        ("PET_NNODES=2:4", "trains alone.*core run"),
-        ("PET_NPROC_PER_NODE=2", "trains alone.*core run"),
+        ("PET_NPROC_PER_NODE=2", "devices are idle.*core run"),
         ("CORE_DEVICE=2", "CORE_DEVICE is not a variable.*CORE_DEVICES"),
         ("core_precision=64", "Did you mean CORE_PRECISION"),
         ("CORE_MAX_RESTARTS=2", "--max-restarts"),
@@ -63,6 +59,26 @@ def test_a_variable_that_has_no_effect_draws_one_warning(monkeypatch, variable, 
     with told() as messages:
         core.Runtime().close()
     assert [bool(re.search(message, each)) for each in messages] == [True] * bool(message)
+
+
+@pytest.mark.parametrize(
+    "variable", ['SM_HOSTS=["algo-1","algo-2"]', "NODE_RANK=1", "AWS_BATCH_JOB_NUM_NODES= 4", "PET_NNODES=2:4"]
+)
+def test_one_of_several_processes_trains_alone_only_if_it_is_told_to(monkeypatch, variable):
+    name, value = variable.split("=")
+    monkeypatch.setenv(name, value)
+    for begin in (core.Runtime, lambda: core.launch(print, devices=2)):
+        with pytest.raises(core.CoreError, match=f"{name}=.*would train alone.*core run.*CORE_ENVIRONMENT=local"):
+            begin()
+    for settings in ({"environment": "local"}, {"strategy": "single"}):
+        with core.Runtime(**settings) as rt:
+            assert rt.world_size == 1
+
+
+def test_the_launcher_stops_on_one_of_several_machines_that_it_cannot_join(tmp_path):
+    script, several = write(tmp_path / "train.py", SUM), {"NODE_RANK": 1}
+    assert "would train alone" in run("core", "run", script, env=several, code=1).stderr
+    assert run("core", "run", script, env=several | {"CORE_ENVIRONMENT": "local"}).stdout == "rank 0 of 1\n"
 
 
 def test_pods_without_a_place_to_meet_stop(monkeypatch):

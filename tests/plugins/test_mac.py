@@ -25,12 +25,13 @@ def test_the_example_trains(command):
     assert result.stderr.count("MPS is one device, and 2 were asked for") == (command != "python")
 
 
-def test_doubles_are_rounded_with_one_warning_and_numbers_are_gathered():
+def test_doubles_are_rounded_unless_digits_are_lost_and_numbers_are_gathered():
     source = """if True:
         import numpy, torch, core
         with core.Runtime() as rt:
             print({batch.dtype for batch in rt.prepare(torch.utils.data.DataLoader(numpy.ones(4), 2))})
             print(rt.all_gather(0.5).tolist(), rt.all_reduce({"a": numpy.ones(1), "b": 0.5}, "mean")["b"])
+            rt.to_device(torch.tensor(2.0**30 + 1, dtype=torch.float64))
     """
-    result = run("python", "-c", source, env=MAC)
+    result = run("python", "-c", source, env=MAC, code=1)
     assert (result.stdout, result.stderr.count("MPS has no float64")) == ("{torch.float32}\n[0.5] 0.5\n", 1)

@@ -70,7 +70,7 @@ def train(rt, model):
     [
         ({}, ("xla_single", "xla", False, False)),
         (SPMD, ("xla_spmd", "xla", True, False)),
-        (SPMD | {"options": {"xla_spmd": {"shard_parameters": True}}}, ("xla_spmd", "xla", True, True)),
+        (SPMD | {"mesh": {"shard": -1}}, ("xla_spmd", "xla", True, True)),
         (REPLICAS, ("xla_parallel", "xla", False, False)),
     ],
 )
@@ -232,7 +232,7 @@ def test_a_replicas_failure_ends_the_job_with_its_cause(tmp_path, fault, message
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_xla(tmp_path):
-    sharded = SPMD | {"options": {"xla_spmd": {"shard_parameters": True}}}
+    sharded = SPMD | {"mesh": {"shard": -1}}
     assert_moves(
         tmp_path, {"accelerator": "cpu", "strategy": "fsdp", "devices": 2}, sharded, REPLICAS, {"accelerator": "cpu"}
     )

@@ -109,7 +109,7 @@ def test_a_hang_is_reported(tpu):
     assert re.search(r"core: The job hangs.* 8 s.\nWaiting: rank 0 on \S+\n  File .*train.py\", line 3", error), error
 
 
-def test_one_device_takes_one_chip_and_says_so_on_a_pod(tpu):
+def test_one_device_takes_one_chip_and_has_to_be_asked_for_on_a_pod(tpu):
     source = """
         import os, torch_xla, core
         devices, seen = torch_xla.devices, {}
@@ -117,6 +117,7 @@ def test_one_device_takes_one_chip_and_says_so_on_a_pod(tpu):
         with core.Runtime(devices=[2]) as rt:
             print(rt.device, seen["TPU_VISIBLE_CHIPS"], seen["TPU_PROCESS_BOUNDS"], "TPU_VISIBLE_CHIPS" in os.environ)
     """
-    result = tpu(4, "python", source=source, env={"TPU_WORKER_HOSTNAMES": "a,b"})
+    pod = {"TPU_WORKER_HOSTNAMES": "a,b"}
+    assert "would train alone" in tpu(4, "python", source=source, env=pod, code=1).stderr
+    result = tpu(4, "python", source=source, env=pod | {"CORE_STRATEGY": "xla_single"})
     assert result.stdout == "xla:0 2 1,1,1 False\n"
-    assert "this process trains alone" in result.stderr

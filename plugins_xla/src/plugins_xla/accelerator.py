@@ -36,7 +36,7 @@ def import_xla() -> ModuleType:
 
 
 def _check_autograd(device: torch.device) -> None:
-    """autograd makes a queue for each device at the first backward of a process, and none later."""
+    """Stop if autograd cannot serve the device. It makes its queues at a process's first backward, and none later."""
     import torch
 
     try:
@@ -77,7 +77,7 @@ class Xla(core.Accelerator):
         return super().select_devices(devices)
 
     def _makes_devices(self) -> bool:
-        """Until it has started, the CPU runtime has as many devices as we ask for."""
+        """Whether this is the CPU runtime before its start, when it has as many devices as we ask for."""
         return self.runtime == "CPU" and "CPU_NUM_DEVICES" not in os.environ
 
     def load(self, devices: int | tuple[int, ...] | None) -> ModuleType:

@@ -13,7 +13,7 @@ def in_worker(environ: Mapping[str, str]) -> bool:
 
 
 class XlaEnvironment(core.Environment):
-    """Asking starts the runtime, after which torch_xla can no longer launch. So only a worker asks, and once."""
+    """Asks XLA's runtime for the ranks, in a worker only: asking starts it, and then torch_xla cannot launch."""
 
     name = "xla"
 

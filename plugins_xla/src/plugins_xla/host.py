@@ -36,7 +36,7 @@ def is_one_process() -> bool:
 
 
 def visible_chips() -> int | None:
-    """How many the user has named. In its workers, torch_xla sets this variable itself."""
+    """Count the chips that the user has named. In its workers, torch_xla sets this variable itself."""
     named = {each.strip() for each in os.environ.get("TPU_VISIBLE_CHIPS", "").split(",")} - {""}
     return len(named) if named and (is_one_process() or "PJRT_LOCAL_PROCESS_RANK" not in os.environ) else None
 
@@ -54,7 +54,7 @@ def runtime_name() -> str:
 
 
 def is_pod() -> bool:
-    """Where variables say so. A TPU VM may keep this in its metadata server, which we do not ask."""
+    """Whether variables show a pod. A TPU VM may keep this in its metadata server, which we do not ask."""
     several = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "").strip(", ") or (_size("TPU_HOST_BOUNDS") or 1) > 1
     return several and not is_one_process()
 

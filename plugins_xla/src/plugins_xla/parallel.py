@@ -36,7 +36,7 @@ def _replica(rank: int, job: core.Job, folder: str) -> None:
 
 
 def _end(folder: str | None, rank: int, code: int, report: str) -> NoReturn:
-    """torch_xla would wait for the other replicas, which wait for this one. Ending the process ends them all."""
+    """End the process, and so all replicas. torch_xla would wait for the others, which wait for this one."""
     if folder:
         Path(folder, f"{rank} {code}").write_text(report)
     elif report:
@@ -47,7 +47,7 @@ def _end(folder: str | None, rank: int, code: int, report: str) -> NoReturn:
 
 
 def _wait_for(launched: Future[None]) -> int | None:
-    """The exit code of a process that has failed. torch_xla's pool may not notice one, and heeds no Ctrl-C."""
+    """Wait, and return a failed process's exit code. torch_xla's pool may not notice one, and heeds no Ctrl-C."""
     processes: set[BaseProcess] = set()
     try:
         while not wait([launched], 0.1).done and not any(each.exitcode for each in processes):
@@ -109,7 +109,7 @@ class XlaParallel(XlaStrategy):
         super().teardown()
 
     def new_group(self, ranks: tuple[int, ...]) -> object:
-        """XLA wants every replica in some group, and a TPU wants all groups of one size."""
+        """Put the other replicas into groups too, as XLA requires. On a TPU all groups need one size."""
         others = [rank for rank in range(self.environment.world_size) if rank not in ranks]
         size = 1 if self.accelerator.runtime == "CPU" else len(ranks)
         if len(others) % size:

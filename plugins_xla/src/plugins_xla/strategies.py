@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
@@ -48,9 +47,10 @@ class XlaStrategy(core.Strategy):
         self.accelerator.load(self.config.devices)
 
     def launch(self, job: core.Job) -> None:
-        """autograd serves only the devices that exist at the first backward, and that may come before the Runtime.
+        """Run the script, and start XLA's runtime before its first backward, which may come before the Runtime.
 
-        XLA's runtime is not started sooner than that, since the script may still set variables for it.
+        autograd serves only the devices that exist then. The runtime is not started sooner, since the script may still
+        set variables for it.
         """
         import torch
 
@@ -72,7 +72,7 @@ class XlaSingle(XlaStrategy):
     _chip: int | None = None  # the one that this process holds. XLA's runtime lasts as long as the process
 
     def load(self) -> None:
-        """Left to itself, libtpu takes all chips of the host, and on a pod waits for the other hosts."""
+        """Start XLA on one chip. Left to itself, libtpu takes all chips, and on a pod waits for the other hosts."""
         xla = self.accelerator.load(self.config.devices)
         if self.accelerator.runtime != "TPU" or host.visible_chips() or XlaSingle._chip is not None:
             return
@@ -95,12 +95,10 @@ class XlaSingle(XlaStrategy):
         return (index,)
 
     def setup(self) -> None:
-        if host.is_pod():
-            warnings.warn(
-                "This host is one of a TPU pod, but this process trains alone, on one device. To use the pod, start "
-                "`core run SCRIPT` on every host.",
-                core.CoreWarning,
-                stacklevel=2,
+        if host.is_pod() and not self.config.strategy and self.config.environment != "local":
+            raise core.CoreError(
+                "This host is one of a TPU pod, and this process would train alone, on one device. Start `core run "
+                "SCRIPT` on every host. If it is meant to train alone, ask for strategy='xla_single'."
             )
         self.load()
         super().setup()
@@ -116,9 +114,6 @@ class XlaSpmd(XlaStrategy):
         super().__init__(config, accelerator, environment)
         self.devices_per_rank = config.device_count or 1
         self._plan: Mapping[str, Any] | None = {}  # of the model that is being prepared
-
-    def option_names(self) -> Collection[str]:
-        return ("shard_parameters",)
 
     def load(self) -> None:
         if host.is_pod():  # its runtime would wait for the other hosts
@@ -138,12 +133,11 @@ class XlaSpmd(XlaStrategy):
         if runtime.process_count() > 1:
             raise core.CoreError(_NOT_ON_A_POD)
         super().setup()
-        axis = "shard" if self.options.get("shard_parameters") else "replicate"
-        self._sizes = self.config.mesh or dict.fromkeys(self.axes, 1) | {axis: self.devices_per_rank}
+        self._sizes = self.config.mesh or dict.fromkeys(self.axes, 1) | {"replicate": self.devices_per_rank}
         self._mesh = spmd.Mesh(range(self.devices_per_rank), tuple(self._sizes.values()), tuple(self._sizes))
 
     def _mark(self, tensor: Tensor, axes: Mapping[int, Any]) -> None:
-        """`axes` says for some dimensions along which axes of the mesh they are split."""
+        """Mark a tensor as split. `axes` maps some of its dimensions to axes of the mesh."""
         from torch_xla.distributed import spmd
 
         spmd.mark_sharding(tensor, self._mesh, tuple(axes.get(at) for at in range(tensor.dim())))
@@ -165,7 +159,7 @@ class XlaSpmd(XlaStrategy):
         self._plan = plan
 
     def prepare_model(self, model: Module) -> Module:
-        """Marks are hints. The compiler adds the collectives that they need, and they change no result."""
+        """Mark how the weights are split. The compiler adds the collectives, so the marks change no result."""
         split, shards = _split_dimensions(model, self._plan or {}), self._sizes["shard"]
         for parameter in () if self._plan is None else model.parameters():
             axes: dict[int, Any] = {split[id(parameter)]: "tensor"} if id(parameter) in split else {}
@@ -178,7 +172,7 @@ class XlaSpmd(XlaStrategy):
 
 
 def _split_dimensions(model: Module, plan: Mapping[str, str]) -> dict[int, int]:
-    """By the id of each parameter that the plan splits. A `Linear` holds its matrix transposed."""
+    """Map the id of each parameter that the plan splits to the dimension. A `Linear` holds its matrix transposed."""
     from torch import nn
 
     found = {}

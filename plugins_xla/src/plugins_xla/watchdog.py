@@ -14,7 +14,7 @@ _PAUSE = 0.5
 
 
 class Watchdog:
-    """While collectives keep coming it does nothing. When they stop, it asks whether the device has finished."""
+    """Asks whether the device has finished once no more collectives come, and ends the job if it never does."""
 
     def __init__(self, rank: int, timeout: float, end: Callable[[str], object]) -> None:
         self._rank, self._timeout, self._end, self._main = rank, timeout, end, threading.get_ident()
