@@ -42,6 +42,7 @@ from core._model.precision import Casts
 from core._model.preparation import Preparation
 from core._model.same_data import SameData
 from core._model.statistics import RunningStatistics
+from core._model.sync_norm import SyncNorms
 from core._model.unsharded import Unsharded
 from core._plugins.routing import route
 from core._training.gradients import Gradients
@@ -141,7 +142,9 @@ class Runtime:
         self._unsharded = Unsharded(
             groups.model, context.models, context.randomness, context.marker, same_data, context.exact
         )
-        self._collectives = Collectives(groups, partial(gather, self))
+        self._collectives = Collectives(groups, partial(gather, self), tracker.check_no_fillers)
+        norms = SyncNorms(groups, lambda: None if self._closed or self._unsharded.models else tracker.fillers())
+        context.events.placing.append(norms.adopt)
         self._samples = Samples(self._collectives, tracker, groups.data)
         self._loaders, gradients = Loaders(context, calls, tracker), Gradients(context, tracker)
         if groups.model.world_size > 1:  # these two listen to the context's events

@@ -45,6 +45,8 @@ def plan():
 
 def backward(rt, model, x, y):
     logits = model(x)
+    if WAY in ("noise", "idle noise"):
+        logits = logits + torch.randn_like(logits) * (WAY == "noise")
     loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum" if WAY == "sum" else "mean")
     if WAY == "token mean":  # by hand, where autograd shows no denominator
         loss = F.cross_entropy(logits[y != PADDING], y[y != PADDING], reduction="none").mean()

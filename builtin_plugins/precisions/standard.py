@@ -25,7 +25,7 @@ class Standard(core.Precision):
     def __init__(self, config: core.Config, accelerator: core.Accelerator, name: str) -> None:
         super().__init__(config, accelerator)
         self.name, (self.dtype, self.autocast_dtype, _) = name, _KINDS[name]
-        self.loss_scale = accelerator.loss_scale if name == "16-mixed" else None
+        self.loss_scale = 2.0**16 if name == "16-mixed" else None
 
     def check(self, device: torch.device) -> None:
         self.accelerator.check_precision(self.name, device)

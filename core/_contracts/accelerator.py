@@ -36,7 +36,6 @@ class Accelerator:
         fork_safe: A process that has only imported torch and this plugin may fork the ranks, which starts them sooner.
         lazy: Work is recorded until `mark_step`. The runtime then calls that once a step, and loaders read ahead.
         pin_memory: Loaders put their batches in pinned memory.
-        loss_scale: The first loss scale of `16-mixed`, or `None` for no scaling.
     """
 
     name: str = ""
@@ -47,7 +46,6 @@ class Accelerator:
     fork_safe: bool = False
     lazy: bool = False
     pin_memory: bool = False
-    loss_scale: float | None = 2.0**16
 
     def device_count(self) -> int:
         """How many devices this process can see."""

@@ -75,7 +75,8 @@ class Loader:
         self._share = Share(
             *((comm.rank, comm.world_size) if is_cut else (0, 1)), loaders.context.groups.layout.batches_per_rank
         )
-        collate = partial(watched_collate, loader, bool(loaders.context.exact) and self._share.ranks > 1)
+        refuses_draws = (exact := loaders.context.exact) is not None and exact.refusals is None
+        collate = partial(watched_collate, loader, refuses_draws and self._share.ranks > 1)
         self._reader = (StreamReader if is_stream else IndexedReader)(loader, self._share, shard, comm, collate)
         if loader.num_workers > 1 and not loader.in_order and comm.is_global_zero:
             warn(

@@ -238,6 +238,25 @@ class BatchTracker:
         """Whether the batch in use, or the final one of its loader, is split unevenly."""
         return any(each.last.shares or each.ending.shares for each in self._current(trains=True))
 
+    def fillers(self) -> tuple[int, ...] | None:
+        """Return the data ranks whose batch in use is a filler, or `None` if every rank has that whole batch."""
+        passes = self._current(torch.is_grad_enabled())
+        found = {each.last.fillers for each in passes} or {(), *(split.fillers for split in self._kept)}
+        if len(found) > 1 or (any(found) and any(each.is_ahead for each in passes)):
+            raise CoreError(
+                "SyncBatchNorm may be running on any of several batches, of which one leaves a rank only a filler. "
+                "Set drop_last=True on the loaders. Or use each batch by itself, before you fetch the next."
+            )
+        return None if passes and all(each.last.replicated for each in passes) else found.pop()
+
+    def check_no_fillers(self) -> None:
+        """Stop a gather with gradients as soon as it is known that a filler would be among its samples."""
+        if any(each.last.fillers or each.ending.fillers for each in self._current(trains=True)):
+            raise CoreError(
+                "This loader's last batch has too few samples for all ranks, and all_gather(sync_grads=True) would "
+                "take the fillers that the others get for samples. Set drop_last=True on the loader."
+            )
+
     def check_unweighted(self) -> None:
         """Stop a plain backward as soon as it is known that the ranks will have to weigh differently."""
         self.check_rows()

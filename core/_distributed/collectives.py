@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import operator
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,13 +11,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._contracts.values import Group
-from core._distributed.communicator import packs
 from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
 from core._distributed.padding import pad_alike
 from core._distributed.reductions import check_op, reduce_flat, reduce_numbers
+from core._utils.seeds import derive
 from core._utils.trees import flatten, unflatten
 
 GatherHook = Callable[[Tensor, Group | None, bool], Tensor]
@@ -46,16 +45,17 @@ def _dimension(tensor: Tensor, dim: int, name: str) -> int:
 
 
 class Collectives:
-    def __init__(self, groups: Groups, gather_hook: GatherHook) -> None:
+    def __init__(self, groups: Groups, gather_hook: GatherHook, check_no_fillers: Callable[[], None]) -> None:
         self._groups, self.comm, self._gather_hook = groups, groups.world, gather_hook
-        self._repeats = groups.same_data.world_size  # until the user has been told of them
+        self._check_no_fillers = check_no_fillers
 
-    def _tell_of_repeats(self, call: str) -> None:
-        repeats, self._repeats = self._repeats, 1
-        if self.comm.is_global_zero:
-            warn(
-                f"{call} goes over all ranks, and with this mesh {repeats} of them have the same batch, so it takes "
-                f"each sample {repeats} times. Give it group=rt.data_group; or, if you mean all ranks, a group of all."
+    def _check_no_repeats(self, call: str, group: Group | None) -> None:
+        """Stop a call that joins or adds up the ranks' values if several of them have the same batch."""
+        if group is None and (repeats := self._groups.same_data.world_size) > 1:
+            raise CoreError(
+                f"{call} goes over all ranks, and with this mesh {repeats} of them have the same batch, so it would "
+                f"take each sample {repeats} times. Give it group=rt.data_group. If you do mean all ranks, give it "
+                "group=rt.new_group(range(rt.world_size))."
             )
 
     def new_group(self, ranks: Iterable[int]) -> Group:
@@ -83,15 +83,14 @@ class Collectives:
     def all_gather(
         self, tree: Any, group: Group | None, sync_grads: bool, cat_dim: int | None, pad_value: float | None
     ) -> Any:
-        if self._repeats > 1 and group is None and (sync_grads or cat_dim is not None):
-            self._tell_of_repeats("all_gather")
+        self._check(group)
+        if sync_grads or cat_dim is not None:
+            self._check_no_repeats("all_gather", group)
+        tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
         if sync_grads and group in (None, self._groups.data.group):
             self._groups.mixes_gradients = True
-        is_usual = type(tree) is Tensor and group is None and cat_dim is None and tree.layout is torch.strided
-        if is_usual and pad_value is None and tree.device == self.comm.device:
-            return self._stack(tree.detach() if tree.requires_grad and not sync_grads else tree, None, sync_grads)
-        self._check(group)
-        tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
+            if any(tensor.requires_grad for tensor in tensors):
+                self._check_no_fillers()
         return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim, pad_value))
 
     def gather_tensors(
@@ -102,10 +101,9 @@ class Collectives:
         cat_dim: int | None,
         pad_value: float | None,
     ) -> list[Tensor]:
-        if not sync_grads:
-            tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
         if not tensors:
             return []
+        tensors = [tensor if sync_grads else tensor.detach() for tensor in tensors]
         if cat_dim is not None:
             tensors = [torch.atleast_1d(tensor) for tensor in tensors]
             for tensor in tensors:
@@ -114,6 +112,9 @@ class Collectives:
             tensors = pad_alike(self.comm, tensors, group, cat_dim, pad_value)
         if cat_dim is not None:
             return self._concatenate(tensors, group, sync_grads, cat_dim)
+        return self._stack_each(tensors, group, sync_grads)
+
+    def _stack_each(self, tensors: Sequence[Tensor], group: Group | None, sync_grads: bool) -> list[Tensor]:
         if len(tensors) == 1:  # no packing, so no copy
             return [self._stack(self.comm.outgoing(tensors[0]), group, sync_grads).to(tensors[0].device)]
         return self.comm.exchange(tensors, lambda flat: self._stack(flat, group, sync_grads))
@@ -125,8 +126,9 @@ class Collectives:
         return result
 
     def _concatenate(self, tensors: Sequence[Tensor], group: Group | None, sync_grads: bool, dim: int) -> list[Tensor]:
+        """Join tensors whose lengths along `dim` differ by rank. They travel padded to the longest."""
         tensors = [tensor.movedim(dim, 0) for tensor in tensors]
-        kinds = [zlib.crc32(f"{tuple(tensor.shape[1:])} {tensor.dtype}".encode()) for tensor in tensors]
+        kinds = [derive(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors]
         rows = self.comm.gather_integers([len(tensor) for tensor in tensors] + kinds, group)
         for position, tensor in enumerate(tensors):
             if any(row[len(tensors) + position] != kinds[position] for row in rows):
@@ -135,26 +137,22 @@ class Collectives:
                     f"{tensor.dtype} tensor of shape {tuple(tensor.movedim(0, dim).shape)} differs from another "
                     "rank's in dtype or in another dimension. Give pad_value=, or use gather_samples with a list."
                 )
-        results = list(tensors)
-        for positions in packs(tensors):
-            flat = self.comm.pack([tensors[position] for position in positions])
-            sizes = [[row[at] * tensors[at].shape[1:].numel() for at in positions] for row in rows]
-            flat = torch.cat([flat, flat.new_zeros(max(map(sum, sizes)) - len(flat))])
-            stacked = self._stack(flat, group, sync_grads)
-            pieces = [each[: sum(own)].split(own) for each, own in zip(stacked, sizes, strict=True)]
-            for at, parts in zip(positions, zip(*pieces, strict=True), strict=True):
-                whole = torch.cat(parts).reshape(sum(row[at] for row in rows), *tensors[at].shape[1:])
-                results[at] = whole.movedim(0, dim).contiguous().to(tensors[at].device)
-        return results
+        lengths = list(zip(*rows, strict=True))[: len(tensors)]
+        padded = [
+            torch.cat([tensor, tensor.new_zeros(max(own) - len(tensor), *tensor.shape[1:])])
+            for tensor, own in zip(tensors, lengths, strict=True)
+        ]
+        return [
+            torch.cat([part[:length] for part, length in zip(parts, own, strict=True)]).movedim(0, dim).contiguous()
+            for parts, own in zip(self._stack_each(padded, group, sync_grads), lengths, strict=True)
+        ]
 
     @torch.no_grad()
     def all_reduce(self, tree: Any, op: str, group: Group | None, in_place: bool = False) -> Any:
         self._check(group)
         op = check_op(op)
-        if self._repeats > 1 and group is None and op in ("sum", "product"):
-            self._tell_of_repeats("all_reduce")
-        if type(tree) is dict and not in_place and (metrics := self._reduce_metrics(tree, op, group)):
-            return metrics
+        if op in ("sum", "product"):
+            self._check_no_repeats("all_reduce", group)
         leaves = flatten(tree)
         is_number = [not isinstance(leaf, Tensor) and isinstance(leaf, numbers.Real) for leaf in leaves]
         plain = [leaf for leaf, number in zip(leaves, is_number, strict=True) if number]
@@ -166,18 +164,6 @@ class Collectives:
             results = [tensor.copy_(result) for tensor, result in zip(tensors, results, strict=True)]
         sources = iter(results), iter(reduce_numbers(self.comm, plain, op, group))
         return unflatten(tree, [next(sources[number]) for number in is_number])
-
-    def _reduce_metrics(self, tree: dict[Any, Any], op: str, group: Group | None) -> dict[Any, Any] | None:
-        """A dict of like scalars, without the walk over a tree. What travels is the same."""
-        keys = sorted(tree, key=repr)
-        values = [tree[key] for key in keys]
-        if set(map(type, values)) != {Tensor} or len({(each.dtype, each.device, each.ndim) for each in values}) > 1:
-            return None
-        if values[0].ndim or values[0].device != self.comm.device:
-            return None
-        results = dict.fromkeys(tree)
-        results.update(zip(keys, reduce_flat(self.comm, torch.stack(values), op, group).unbind(), strict=True))
-        return results
 
     def broadcast(self, value: Any, src: int, group: Group | None) -> Any:
         self._check(group, src)

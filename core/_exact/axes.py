@@ -76,13 +76,17 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 class Axes:
-    """Attributes:
-    refuted: Modules whose draw was taken to be for each sample, and was then used otherwise.
-    has_loop: The call has taken its samples one by one.
+    """Holds a tag for each tensor of one call.
+
+    Attributes:
+        refuted: Modules whose draw was taken to be for each sample, and was then used otherwise.
+        has_loop: The call has taken its samples one by one.
     """
 
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, rows: int, is_lazy: bool) -> None:
+        self._rows, self._is_lazy = rows, is_lazy
+        # A DTensor is gathered outside the operators that we see, so the result is known by its shape.
+        self._gathered: dict[torch.Size, Tag] = {}
         self._tags: dict[int, tuple[weakref.ref[Tensor], Tag]] = {}
         self.refuted: list[nn.Module] = []
         self.has_loop = False
@@ -90,14 +94,21 @@ class Axes:
     def __getitem__(self, tensor: Tensor) -> Tag:
         if (found := self._tags.get(id(tensor))) and found[0]() is tensor:
             return found[1]
-        return Kind.WEIGHTS if isinstance(tensor, nn.Parameter) else None
+        if isinstance(tensor, nn.Parameter):
+            return Kind.WEIGHTS
+        with torch.no_grad():  # where `to_local` returns the very tensor that a DTensor was made from
+            tag = self[tensor.to_local()] if hasattr(tensor, "to_local") else None
+        return tag or (self._gathered.get(tensor.shape) if self._gathered else None)
 
     def __setitem__(self, tensor: Tensor, tag: Tag) -> None:
         if len(self._tags) % 4096 == 4095:
             self._tags = {key: each for key, each in self._tags.items() if each[0]() is not None}
         self._tags[id(tensor)] = weakref.ref(tensor), tag
+        if tag is not Kind.WEIGHTS and hasattr(tensor, "to_local"):
+            self._gathered[tensor.shape] = tag
 
     def follow(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Tag an operator's results from the tags of its operands."""
         described, operands = _described(operator), tensors_in(args)
         tags = [self[each] for each in operands]
         if not any(tags) or described.name.startswith("new_"):
@@ -128,19 +139,34 @@ class Axes:
                 self[output] = Kind.LOST
             elif all(tags) and not is_repeated and output.numel() <= max(each.numel() for each in operands):
                 self[output] = Kind.WEIGHTS
+        if self._rows > 1 and compat.writes_in_place(operator) and (base := compat.base_of(operands[0])) is not None:
+            self[base] = self[base] or self._tag_of_base(base, operands[0])
+
+    def _tag_of_base(self, base: Tensor, view: Tensor) -> Tag:
+        """Find the samples in a preallocated tensor from a write to a part of it, such as `outputs[t] = hidden`."""
+        if isinstance(axis := self[view], Axis) and axis.dim < view.dim():
+            for dim in range(base.dim()):
+                if (base.size(dim), base.stride(dim)) == (view.size(axis.dim), view.stride(axis.dim)):
+                    return attrs.evolve(axis, dim=dim)
+        return Kind.LOST if axis and axis is not Kind.WEIGHTS and base.shape.count(self._rows) > 1 else None
 
     def _reorders(self, name: str, args: Any, at: int, is_along: bool) -> bool:
-        """An index that is made from sizes alone, as in `x[arange(len(x)), last]`, is taken to keep the order."""
+        """Whether an operator changes the order of the samples, which lie along dimension `at`."""
         if name in _TURNS:
             dims = args[_TURNS[name]] if len(args) > _TURNS[name] else ()
             return not dims or any(each % args[0].dim() == at for each in dims)
         if name == "index":
-            return at < len(args[1]) and args[1][at] is not None and self[args[1][at]] is not None
-        return is_along and (name in ("sort", "topk") or self[args[2]] is not None)
+            return at < len(args[1]) and args[1][at] is not None and self._may_shuffle(args[1][at])
+        return is_along and (name in ("sort", "topk") or self._may_shuffle(args[2]))
+
+    def _may_shuffle(self, index: Tensor) -> bool:
+        """Whether an index depends on the data or is out of order, unlike the first in `x[arange(len(x)), last]`."""
+        return self[index] is not None or (not self._is_lazy and bool((index.flatten().diff() < 0).any()))
 
     def _moved(
         self, operator: _Operator, args: Any, dim: Any, before: torch.Size, axis: Axis, after: torch.Size
     ) -> Axis | None:
+        """Return where an operand's samples lie in a result of the shape `after`, if they still lie along one axis."""
         if self._rows == 1:  # any dimension gives a lone sample the same numbers
             return attrs.evolve(axis, dim=0) if after or axis.guessed_in is not None else None
         if axis.dim >= len(before):  # it has been reshaped in place
@@ -157,7 +183,7 @@ class Axes:
             at = [each % len(before) for each in args[1]].index(at)
         elif operator.broadcasts:
             at += added
-        elif operator.name == "stack":
+        elif operator.name in ("stack", "select_scatter") and added:
             at += dim % len(after) <= at
         elif added < 0 and operator.dim_at is not None:
             removed = [each % len(before) for each in ([dim] if isinstance(dim, int) else dim or range(len(before)))]
@@ -169,7 +195,7 @@ class Axes:
         return axis if at == axis.dim else attrs.evolve(axis, dim=at)
 
     def _reshaped(self, runs: int, axis: Axis, shape: torch.Size) -> Axis | None:
-        """In row-major order, the samples still come `runs` times."""
+        """Find the samples after a reshape, which keeps their `runs` repetitions in row-major order."""
         for dim, size in enumerate(shape):
             if size and size % (runs * self._rows) == 0:
                 return axis if (dim, runs) == (axis.dim, axis.outer) else Axis(dim, runs, axis.guessed_in)
@@ -179,6 +205,7 @@ class Axes:
         return None
 
     def _check_guesses(self, operator: _Operator, operands: Sequence[Tensor], tags: Sequence[Tag]) -> None:
+        """Note each draw whose guessed samples meet another dimension of the data, or one of a weight."""
         for tensor, axis in zip(operands, tags, strict=True):
             if not isinstance(axis, Axis) or axis.guessed_in is None:
                 continue

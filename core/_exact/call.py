@@ -7,8 +7,10 @@ Checkpointing puts that generator back before it repeats a part of the forward, 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,9 +26,13 @@ from core._distributed.randomness import shared_by_threads
 from core._distributed.shards import Shards
 from core._exact import noise, norms, operators
 from core._exact.axes import Axes, Axis, Kind, Tag, tensors_in
-from core._exact.notices import BY_SAMPLE, Notices, name_of, running_module
 from core._utils import compat
 from core._utils.seeds import derive
+
+BY_SAMPLE = (
+    "Give the model the batch as the loader yields it, and draw in a shape that keeps the batch as a dimension, as "
+    "torch.rand_like(x) does."
+)
 
 
 @define(eq=False)
@@ -52,10 +58,13 @@ class Rows:
 
 @define(eq=False)
 class Call:
-    """Attributes:
-    comm: The ranks whose samples batch norm covers, if there are others.
-    drawn: By each draw's key, the key of its bits and where its samples lie.
-    is_repeated: A part that draws or normalizes may run again in the backward.
+    """Replaces the random operators and batch norm during one call.
+
+    Attributes:
+        comm: The ranks whose samples batch norm covers, if there are others.
+        refuse: Takes the fact and the cure for something that would depend on the number of ranks.
+        drawn: By each draw's key, the key of its bits and where its samples lie.
+        is_repeated: A part that draws or normalizes may run again in the backward.
     """
 
     model: nn.Module
@@ -64,7 +73,7 @@ class Call:
     shards: Shards
     world: Communicator
     comm: Communicator | None
-    notices: Notices
+    refuse: Callable[[str, str], None]
     axes: Axes | None = None
     drawn: dict[int, tuple[int, noise.Samples | None]] = field(factory=dict)
     has_normalized: bool = False
@@ -74,7 +83,8 @@ class Call:
     _keys: torch.Generator | None = None  # in place of the global one, which threads share
 
     def find_samples(self, inputs: Sequence[Tensor]) -> None:
-        self.axes = axes = Axes(count := self.rows.count or 0)
+        """Tag each input with the dimension that holds the samples."""
+        self.axes = axes = Axes(count := self.rows.count or 0, self.world.strategy.accelerator.lazy)
         inputs = [compat.as_dispatched(each) for each in inputs]
         for each in self.model.parameters() if self.world.strategy.accelerator.lazy else ():
             axes[compat.as_dispatched(each)] = Kind.WEIGHTS
@@ -100,12 +110,15 @@ class Call:
             modes.enter_context(_Operators(self, is_innermost))
             yield
 
-    def tell(self, fact: str, cure: str, module: nn.Module | None = None) -> None:
-        module = running_module(self.model) if module is None else module
-        self.notices.tell(f"{name_of(module, self.model)} {fact}", cure)
+    def refuse_in(self, fact: str, cure: str, module: nn.Module | None = None) -> None:
+        """Refuse what a module does, by default the one that is running."""
+        module = _running_module(self.model) if module is None else module
+        path = next((path for path, each in self.model.named_modules() if vars(each) is vars(module)), "")
+        name = f"{type(self.model).__name__}.{path} ({type(module).__name__})" if path else type(module).__name__
+        self.refuse(f"{name} {fact}", cure)
 
     def look_for_checkpointing(self) -> None:
-        """The reentrant kind runs its first forward without gradients, and the other hooks into what autograd saves."""
+        """Set `is_repeated` inside a checkpoint, which either turns gradients off or hooks into what autograd saves."""
         if self.is_repeated or not self.needs_gradients:
             return
         try:
@@ -115,6 +128,7 @@ class Call:
             self.is_repeated = True
 
     def draw(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a random operator on bits that follow from each element's place in the global batch."""
         name, given = (
             compat.operator_name(operator),
             dict(zip(compat.argument_names(operator), args, strict=False)) | kwargs,
@@ -122,13 +136,14 @@ class Call:
         if operators.is_idle(given) or ("attention" in name and "dropout_p" not in given):
             return operator(*args, **kwargs)
         if given.get("generator") is not None:
-            self.tell("draws from a generator of its own", "Leave out generator=.")
+            self.refuse_in("draws from a generator of its own", "Leave out generator=.")
             return operator(*args, **kwargs)
         self.look_for_checkpointing()
         key = self._next_key()
         if not operators.is_known(name, given) or "out" in given:
-            self.tell(f"draws with {name}", "Build that from rand, randn, randint, bernoulli or exponential_.")
-            return self._draw_apart(key, functools.partial(operator, *args, **kwargs))
+            self.refuse_in(f"draws with {name}", "Build that from rand, randn, randint, bernoulli or exponential_.")
+            self.drawn[key] = key, None
+            return operator(*args, **kwargs)
         blank = operators.blank_for(name, given)
         if key not in self.drawn:
             self.drawn[key] = self._place(key, blank, [blank, *tensors_in(args)])
@@ -153,16 +168,8 @@ class Call:
         self._keys = self._keys or torch.Generator().manual_seed(self.seed)
         return int(torch.randint(2**62, (), device="cpu", generator=self._keys))
 
-    def _draw_apart(self, key: int, run: Callable[[], Any]) -> Any:
-        """How much it takes from the generator may differ by rank, which must not shift the later keys."""
-        self.drawn[key], state = (key, None), torch.get_rng_state()
-        torch.default_generator.manual_seed(derive(key, self.rows.first))
-        try:
-            return run()
-        finally:
-            torch.set_rng_state(state)
-
     def _place(self, key: int, blank: Tensor, operands: Sequence[Tensor]) -> tuple[int, noise.Samples | None]:
+        """Return the key of a draw's bits, and where its samples lie."""
         rows, tag = self.rows, self._tag_of(blank, operands)
         if self.axes is not None:
             self.axes[blank] = tag
@@ -170,11 +177,11 @@ class Call:
             return key, noise.Samples(tag.dim, tag.outer, rows.count, rows.first)
         if tag is Kind.WEIGHTS:
             return derive(key, rows.start), None
-        self.tell("draws random numbers that cannot be tied to their samples", BY_SAMPLE)
+        self.refuse_in("draws random numbers that cannot be tied to their samples", BY_SAMPLE)
         return derive(key, "apart", rows.first), None
 
     def _tag_of(self, blank: Tensor, operands: Sequence[Tensor]) -> Tag:
-        """`WEIGHTS` for any draw that is the same for all samples."""
+        """Find where a draw has its samples, or guess that from its sizes. `WEIGHTS` means one draw for all."""
         if self.axes is None:  # the backward itself draws
             return Kind.LOST
         tags = [self.axes[each] for each in operands if each.shape == blank.shape]
@@ -182,13 +189,25 @@ class Call:
             return Kind.LOST if isinstance(known, Axis) and known.dim >= blank.dim() else known
         if dims := [dim for dim, size in enumerate(blank.shape) if size == self.rows.count]:
             dim = self._input_dim if self._input_dim in dims else dims[0]
-            return Axis(dim, guessed_in=running_module(self.model))
-        sizes = {size for each in running_module(self.model).parameters() for size in each.shape}
+            return Axis(dim, guessed_in=_running_module(self.model))
+        sizes = {size for each in _running_module(self.model).parameters() for size in each.shape}
         is_for_all = blank.numel() == 1 or blank.shape[0] == 1 or sizes >= set(blank.shape) - {1}
         return Kind.WEIGHTS if is_for_all and (self.rows.count or blank.numel() == 1) else Kind.LOST
 
 
+def _running_module(model: nn.Module) -> nn.Module:
+    """Find the innermost module whose method is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), nn.Module):
+            return found
+        frame = frame.f_back
+    return model
+
+
 class _Operators(compat.TorchDispatchMode):
+    """Follows the samples through every operator, and replaces the random ones."""
+
     def __init__(self, call: Call, is_innermost: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._call, self._is_innermost = call, is_innermost
@@ -197,13 +216,9 @@ class _Operators(compat.TorchDispatchMode):
         call, kwargs = self._call, kwargs or {}
         if not self._is_innermost():
             return operator(*args, **kwargs)
-        if _draws(operator):
-            result = call.draw(operator, args, kwargs)
-            if call.axes is not None and not any(call.axes[each] for each in tensors_in([result])):
-                call.axes.follow(operator, args, kwargs, result)
-            return result
-        result = operator(*args, **kwargs)
-        if call.axes is not None:
+        draws = _draws(operator)
+        result = call.draw(operator, args, kwargs) if draws else operator(*args, **kwargs)
+        if call.axes is not None and not (draws and any(call.axes[each] for each in tensors_in([result]))):
             call.axes.follow(operator, args, kwargs, result)
         return result
 
@@ -214,7 +229,7 @@ def _draws(operator: Any) -> bool:
 
 
 class _Functions(TorchFunctionMode):
-    """For what has to change above autograd."""
+    """Replaces what has to change above autograd: batch norm, and attention's fused dropout."""
 
     def __init__(self, call: Call, is_innermost: Callable[[], bool]) -> None:
         super().__init__()
@@ -235,7 +250,7 @@ class _Functions(TorchFunctionMode):
                 return norms.batch_norm(call.comm, call.rows.is_filler and call.has_normalized, **given)
         elif function is F.instance_norm:
             if kwargs.get("running_mean") is not None and kwargs.get("use_input_stats"):
-                call.tell("keeps running statistics of this rank's samples", "Set track_running_stats=False.")
+                call.refuse_in("keeps running statistics of this rank's samples", "Set track_running_stats=False.")
         elif (at := _DROPOUT_AT.get(function)) and kwargs.get("dropout_p", args[at] if at < len(args) else 0):
             with sdpa_kernel(SDPBackend.MATH):  # a fused kernel draws inside itself
                 return function(*args, **kwargs)

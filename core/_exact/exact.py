@@ -10,11 +10,12 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from core._contracts.errors import CoreError
 from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
+from core._distributed.randomness import Randomness
 from core._distributed.shards import Shards
-from core._exact.call import Call, Rows
-from core._exact.notices import BY_SAMPLE, Notices
+from core._exact.call import BY_SAMPLE, Call, Rows
 from core._utils import compat
 from core._utils.checksums import is_due
 from core._utils.events import Events, FetchedBatch
@@ -27,44 +28,64 @@ _MOST_REMEMBERED = 1024
 
 @attrs.frozen
 class _Earlier:
+    """A call that has drawn, which the script may repeat by putting its generator back."""
+
     seed: int
     rows: Rows
     state: Tensor  # of the script's generator, after the call
 
 
 class Exact:
-    """A call's seed follows from the run's, the step, the loader's pass, and the calls that have drawn for its batch.
+    """Runs the calls of prepared models under `exact`.
+
+    A call's seed follows from the run's, the step, the loader's pass, and the calls that have drawn for its batch.
 
     Attributes:
         has_begun: There has been a batch or a call, so a method that takes no tensor is no longer a part of the set-up.
         is_alone: A rank may call a model by itself.
+        refusals: If this is a list, what would stop the job is added to it instead. `core verify` reports from it.
     """
 
     def __init__(
-        self, groups: Groups, shards: Shards, modules: Callable[[], Iterator[nn.Module]], events: Events
+        self,
+        groups: Groups,
+        shards: Shards,
+        modules: Callable[[], Iterator[nn.Module]],
+        events: Events,
+        randomness: Randomness,
     ) -> None:
-        """`modules` gives those of the prepared models."""
-        self._modules, self._counters = modules, dict[int, int]()
+        """Listen to `events`. `modules` yields all modules of the prepared models."""
+        self._modules, self._counters, self._positions = modules, dict[int, int](), randomness.positions
         self._groups, self._shards, self._strategy = groups, shards, groups.world.strategy
         self._seed, self._steps = self._strategy.config.seed, 0
         self._threads = self._strategy.ranks_share_process
         self._watches = groups.data.world_size > 1 and not self._threads
-        self.notices = Notices(groups.gradients, matters=groups.data.world_size > 1)
+        self.refusals: list[str] | None = None
+        self._draws = 0  # a digest of which training calls have drawn, which has to be equal on all ranks
         self._batches: dict[object, Rows] = {}  # the current one of each pass, the latest last
         self._left: object = None  # a pass that was left before its end
         self._unknown = Rows()
         self._earlier: dict[int, _Earlier] = {}  # by where the script's generator stood before the call
         self._running: Call | None = None
-        self._mark: tuple[int, ...] | None = None
+        self._mark: list[int] | None = None  # where the generators stood when the script last had no reason to draw
         self.is_alone = self.has_begun = False
         self.call = torch.compiler.disable(self._call)
         events.batch_fetched.append(self._hand_out)
         events.pass_ended.append(self._end_pass)
+        events.placing.append(self._stop_watching)  # a new layer has drawn its weights, and gets rank 0's
         events.backward.append(lambda loss: self.look_for_outside_draws())
         events.stepped.append(lambda optimizer, is_due: self.stepped())
 
+    def refuse(self, fact: str, cure: str) -> None:
+        """Stop at something that exact mode cannot cover, unless one rank reads the whole batch."""
+        if self._groups.data.world_size > 1:
+            message = f"{fact}, so despite exact=True the result would depend on the number of ranks. {cure}"
+            if self.refusals is None:
+                raise CoreError(message)
+            self.refusals[:] = self.refusals or [message]
+
     def agree_on_seed(self) -> None:
-        """It is a collective."""
+        """Take rank 0's seed if the script has given none. It is a collective."""
         if self._seed is None:
             self._seed = broadcast_object(self._groups.world, torch.initial_seed())
 
@@ -80,16 +101,21 @@ class Exact:
         self.watch()
 
     def _end_pass(self, of_pass: object, exhausted: bool) -> None:
-        """A script may still use the batch of a pass that it has left, as after `next(iter(loader))`."""
+        """Forget a pass's batch. That of the last one to be left early stays, as for `next(iter(loader))`."""
         self._batches.pop(of_pass if exhausted else self._left, None)
         self._left, self._mark = self._left if exhausted else of_pass, None
 
     def stepped(self) -> None:
-        """It is a collective."""
+        """Move on to the next step's seeds, and now and then compare the ranks' draws. It is a collective."""
         self._steps += 1
         self._earlier.clear()
-        if self._groups.gradients.world_size > 1 and (is_due(self._steps) or self._strategy.config.debug):
-            self.notices.compare()
+        compares = is_due(self._steps) or self._strategy.config.debug
+        if compares and any(row != [self._draws] for row in self._groups.gradients.gather_integers([self._draws])):
+            self.refuse(
+                "The ranks have made different random draws in their calls of a model",
+                "Let every rank call it equally often, on a batch of a prepared loader or on equally many samples, "
+                "and keep random layers out of branches that depend on the data.",
+            )
         self.watch()
 
     def state(self) -> dict[str, Any]:
@@ -99,32 +125,32 @@ class Exact:
         if state:
             self._seed, self._steps, self._unknown.calls = state["seed"], state["steps"], state["calls"]
         self._earlier.clear()
+        self._stop_watching()
+
+    def _stop_watching(self, *_: object) -> None:
         self._mark = None
 
     def watch(self) -> None:
-        """From here to the backward, the script's own draws would differ by rank."""
+        """Note the generators and the batch norms, which only a model's call may use from here to the backward."""
         self._mark = self._positions() if self._watches else None
         self._counters = self._norm_counters()
 
     def _norm_counters(self) -> dict[int, int]:
-        """Batch norm writes to its counter whenever it runs in training mode."""
+        """Return the version of each batch norm's counter, which changes whenever it runs in training mode."""
         modules = self._modules() if self._watches else ()
-        counters = (compat.own_buffers(each).get("num_batches_tracked") for each in modules if each.training)
+        local = (each for each in modules if each.training and not isinstance(each, nn.SyncBatchNorm))
+        counters = (compat.own_buffers(each).get("num_batches_tracked") for each in local)
         return {id(each): compat.version_of(each) for each in counters if each is not None and not each.is_inference()}
 
-    def _positions(self) -> tuple[int, ...]:
-        accelerator = self._strategy.accelerator
-        state = None if accelerator.lazy else accelerator.get_rng_state(self._strategy.device)
-        return *positions(), hash(None if state is None else state.numpy().tobytes())
-
     def look_for_outside_draws(self) -> None:
+        """Stop if the script has drawn, or has run a batch norm, since `watch`."""
         if self._mark and any(self._counters.get(key, now) != now for key, now in self._norm_counters().items()):
-            self.notices.tell(
+            self.refuse(
                 "A batch-norm layer has run outside the model's call, on this rank's samples alone",
                 "Call that part from a method of the prepared model, or prepare it as a model of its own.",
             )
         if self._mark and self._mark != self._positions():
-            self.notices.tell(
+            self.refuse(
                 "The training loop draws random numbers outside the model's call",
                 "Draw with torch in the forward or another method of a prepared model, or in the dataset. For a number "
                 "that all ranks share, use a seeded generator of your own.",
@@ -145,7 +171,7 @@ class Exact:
         rows = earlier.rows if earlier else self._rows_of(batch, inputs)
         others = self._groups.gradients.world_size > 1 and rows.is_split and not self.is_alone
         comm = self._groups.gradients if others else None
-        call = Call(model, seed, rows, self._shards, self._groups.world, comm, self.notices)
+        call = Call(model, seed, rows, self._shards, self._groups.world, comm, self.refuse)
         call.find_samples(inputs)
         try:
             if not self._threads:
@@ -164,7 +190,7 @@ class Exact:
         return result
 
     def _remember(self, position: int, call: Call) -> None:
-        """A call that draws moves the script's generator on, as it does without `exact`."""
+        """Remember a call that has drawn, and move the script's generator on, as it would without `exact`."""
         if not self._threads:
             torch.rand((), device="cpu")
             if len(self._earlier) >= _MOST_REMEMBERED:
@@ -182,21 +208,22 @@ class Exact:
         return attrs.evolve(batch, first=rank * (count or 1), count=count)
 
     def _finish(self, call: Call, host: tuple[int, ...], alike: object) -> None:
+        """Check what a call has done. `alike` describes it in a way that has to be equal on all ranks."""
         assert call.axes is not None
         for module in call.axes.refuted:
-            call.tell(
+            call.refuse_in(
                 "draws in a shape that only happens to have the batch's size",
                 "Choose another batch size.",
                 module,
             )
         if call.axes.has_loop and any(samples is None for _, samples in call.drawn.values()):
-            call.tell("loops over its samples, and draws numbers that belong to none", BY_SAMPLE, call.model)
+            call.refuse_in("loops over its samples, and draws numbers that belong to none", BY_SAMPLE, call.model)
         call.axes = None
         if self._watches and host[:2] != positions()[:2]:
-            call.tell("draws from Python's or NumPy's generator", "Draw with torch.", call.model)
+            call.refuse_in("draws from Python's or NumPy's generator", "Draw with torch.", call.model)
         if call.drawn and call.needs_gradients and call.comm:
             kinds = [samples is None for _, samples in call.drawn.values()]
-            self.notices.note_draws(type(call.model).__name__, (alike, kinds))
+            self._draws = derive(self._draws, alike, kinds)
         self._groups.mixes_gradients |= call.has_normalized and call.needs_gradients
         if _is_in_backward():
             self._counters = {}
@@ -205,7 +232,7 @@ class Exact:
 
     @contextmanager
     def _running_in(self, call: Call) -> Iterator[None]:
-        """Checkpointing around a whole model calls it anew, inside the backward of its first call."""
+        """Make `call` the innermost one. Checkpointing around a model calls it anew, inside its first backward."""
         outer, self._running = self._running, call
         try:
             with call.intercepting(lambda: self._running is call):
@@ -214,7 +241,7 @@ class Exact:
             self._running = outer
 
     def _cover_backward(self, call: Call, inputs: Sequence[Tensor], result: Any) -> None:
-        """Any node may set the repetition off, in any backward. Autograd gives each node its caller's modes."""
+        """Enter the call's modes again around each node of its backward, since any of them may recompute."""
         entered = ExitStack()
 
         def enter(*_: Any) -> None:
@@ -229,7 +256,7 @@ class Exact:
 
 
 def _is_in_backward() -> bool:
-    """Checkpointing repeats a call there, with the generators put back."""
+    """Whether a backward is running, where checkpointing repeats a call with the generators put back."""
     return compat.current_backward() >= 0
 
 

@@ -31,7 +31,7 @@ class Samples:
 
 
 def _mixed(words: Indices) -> Indices:
-    """The output function of SplitMix64."""
+    """Scramble words by the output function of SplitMix64."""
     words = (words ^ words >> _WORD(30)) * _WORD(0xBF58476D1CE4E5B9)
     words = (words ^ words >> _WORD(27)) * _WORD(0x94D049BB133111EB)
     return words ^ words >> _WORD(31)
@@ -42,7 +42,7 @@ def _words(start: numpy.uint64, indices: Indices) -> Indices:
 
 
 def bits(key: int, shape: Sequence[int], samples: Samples | None, to_device: Callable[[Tensor], Tensor]) -> Tensor:
-    """Uniform int32 numbers."""
+    """Return uniform int32 numbers of this shape."""
     sizes, tables = list(shape) or [1], []
     of_samples, *starts = _words(_WORD(key), numpy.arange(len(sizes) + 1, dtype=_WORD))
     for dim, size in enumerate(sizes):
@@ -66,12 +66,12 @@ def bernoulli(bits: Tensor, p: float) -> Tensor:
 
 
 def centred(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uniform between -1 and 1, and never at either end. It has 24 bits, so float32 and float64 get the same."""
+    """Return uniform numbers strictly between -1 and 1. They have 24 bits, so float32 and float64 get the same."""
     return (bits & -128 | 128).to(torch.float64 if dtype == torch.float64 else torch.float32) * 2.0**-31
 
 
 def uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """From 0 to below 1, also once it is rounded to `dtype`."""
+    """Return uniform numbers from 0 to below 1, also once they are rounded to `dtype`."""
     return (centred(bits, dtype) * 0.5 + 0.5).clamp(max=1 - torch.finfo(dtype).eps / 2)
 
 

@@ -11,7 +11,7 @@ from core._distributed.communicator import Communicator
 
 
 class _Sum(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so each term's gradient is the sum of the ranks' gradients."""
+    """Sums over the ranks. Every rank's loss depends on the sum, so the backward sums their gradients too."""
 
     @staticmethod
     def forward(context: Any, flat: Tensor, comm: Communicator) -> Tensor:
@@ -40,7 +40,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm` in training. The mean comes first, since a sum of raw squares loses digits."""
+    """Normalize as torch does in training. The mean comes first, since a sum of raw squares loses digits."""
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     dims, shape = [0, *range(2, input.dim())], [-1, *[1] * (input.dim() - 2)]
     share = 0.0 if is_filler else 1.0

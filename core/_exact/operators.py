@@ -61,7 +61,7 @@ def family_of(name: str) -> str:
 
 
 def is_idle(given: Arguments) -> bool:
-    """Attention and recurrent layers count as random operators, also without dropout."""
+    """Whether the operator draws nothing, as attention and recurrent layers do without dropout."""
     return given.get("train", given.get("training")) is False or not given.get("dropout_p", given.get("dropout", 1))
 
 
@@ -79,7 +79,7 @@ def is_known(name: str, given: Arguments) -> bool:
 
 
 def blank_for(name: str, given: Arguments) -> Tensor:
-    """A tensor with an element for each number that the operator draws. Most operators return it, once it is filled."""
+    """Return a tensor with an element for each number that is drawn. Most operators fill it and return it."""
     if name.endswith("_") or name in ("native_dropout", "multinomial"):
         return given["self" if "self" in given else "input"]  # type: ignore[no-any-return]
     made = {key: given[key] for key in ("dtype", "layout", "device", "pin_memory", "memory_format") if key in given}

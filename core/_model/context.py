@@ -29,12 +29,13 @@ class Context:
     def start(cls, groups: Groups, precision: Precision) -> Context:
         """Seed the generators and make the shared parts. It is a collective."""
         strategy, events, models = groups.world.strategy, Events(), Models(groups.model)
+        randomness = Randomness(strategy.config.seed, groups)
         return cls(
             groups=groups,
             precision=precision,
             events=events,
             models=models,
-            randomness=Randomness(strategy.config.seed, groups),
+            randomness=randomness,
             marker=StepMarker(strategy),
-            exact=Exact(groups, models.shards, models.modules, events) if strategy.config.exact else None,
+            exact=Exact(groups, models.shards, models.modules, events, randomness) if strategy.config.exact else None,
         )

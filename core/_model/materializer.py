@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.shards import Shards
 from core._model.draws import Draw, DrawWhole
@@ -83,45 +83,46 @@ class Materializer:
             writes[place] += compat.version_of(tensor) - version
 
     def _draw_on_rank_zero(self, like: Tensor, draw: Draw) -> Tensor:
-        """A parent may draw new values for a child that is already sharded."""
+        """Draw a whole weight, for a parent that initialises a child which is already sharded."""
         whole = draw(torch.empty(like.shape, dtype=self._dtype, device="cpu"))
         self._comm.broadcast_into([whole])
         return whole
 
-    def _lost(self) -> list[str]:
-        """The weights that `__init__` wrote to more often than their initialisers do. Those writes had no effect."""
+    def _lost_writes(self) -> set[_Place]:
+        """Find the weights that `__init__` wrote to more often than their initialisers do, which had no effect."""
         extra = {place: written - self._reset[place] for place, written in self._written.items()}
         # transformers does not run `_init_weights` on the meta device, and then it explains no write.
         # One write in a layer that has no `reset_parameters` is its default, which `_init_weights` replaces anyway.
         skipped = any(self._initialised[place] and count <= 0 for place, count in extra.items())
-        return [
-            f"{prefix}.{name}".lstrip(".")
-            for prefix, module in self._model.named_modules()
-            for name, _ in module.named_parameters(recurse=False)
-            if self._reset[module, name] + self._initialised[module, name]  # the others have no value at all
-            if extra.get((module, name), 0)
-            > (not self._reset[module, name] if skipped else self._initialised[module, name])
-        ]
+        return {
+            place
+            for place, count in extra.items()
+            if isinstance(getattr(*place), nn.Parameter) and self._reset[place] + self._initialised[place]
+            if count > (not self._reset[place] if skipped else self._initialised[place])
+        }
 
     def check(self) -> None:
-        """Refuse what no checkpoint could restore. Anything else may still be loaded before the first call."""
-        if self._blank and self._comm.rank == 0 and (lost := self._lost()):
-            warn(
-                f"{self._classes[self._model]} set {', '.join(lost[:4])}{', ...' * (len(lost) > 4)} on the meta "
-                "device, where that has no effect, so they have their layers' default values now. Unless you load "
-                "them, set them in a reset_parameters() method or after prepare, or build these layers on the CPU."
-            )
+        """Refuse what no checkpoint could restore. Anything else may still be set or loaded before the first call."""
+        lost = self._lost_writes()
+        for box in self._shards.local([getattr(*place).detach() for place in lost]):
+            box.fill_(_unset(box))  # a layer's default value would pass for the one that the constructor gave it
         for prefix, module in self._model.named_modules() if self._blank else ():
             names = [name for owner, name, _ in slots(module) if owner is module and (owner, name) in self._blank]
-            label = f"{self._classes[self._model]}.{prefix}".rstrip(".")
-            for name in set(names) & set(compat.non_persistent_buffers(module)):
-                if _is_unset(getattr(module, name), self._shards):
+            for name in (name for name in names if _is_unset(getattr(module, name), self._shards)):
+                label = f"{self._classes[self._model]}.{prefix}".rstrip(".") + f".{name}"
+                setter = self._model if (module, name) in lost else module
+                cure = f"in {self._classes[setter]}.reset_parameters(), or build its layer on the CPU."
+                if name in compat.non_persistent_buffers(module):
                     raise CoreError(
-                        f"The buffer {label}.{name} was built on the meta device, nothing sets it, and no checkpoint "
-                        f"holds it. Set it in {self._classes[module]}.reset_parameters(), or build it on the CPU."
+                        f"The buffer {label} was built on the meta device, nothing sets it, and no checkpoint holds "
+                        f"it. Set it {cure}"
                     )
-            if unset := [name for name in names if _is_unset(getattr(module, name), self._shards)]:
-                _Guard(module, label, self._classes[module], unset, self._shards)
+                message = (
+                    f"{label} was built on the meta device and has no value, since what a constructor writes there has "
+                    f"no effect. Load it with rt.load, set it after prepare or {cure}"
+                )
+                for called in {module, setter}:  # a model may use a layer's weight without calling the layer
+                    _Guard(called, (module, name), message, self._shards)
 
 
 def _needs_argument(function: Callable[..., Any]) -> bool:
@@ -145,17 +146,13 @@ def _is_unset(tensor: Tensor, shards: Shards) -> bool:
 
 
 class _Guard:
-    """Stops the first call of a module whose weights nobody has set."""
+    """Stops the first call of a module if nobody has set a weight by then."""
 
-    def __init__(self, module: nn.Module, label: str, kind: str, names: list[str], shards: Shards) -> None:
-        self._label, self._kind, self._names, self._shards = label, kind, names, shards
-        self._handle = module.register_forward_pre_hook(self, prepend=True)
+    def __init__(self, called: nn.Module, place: _Place, message: str, shards: Shards) -> None:
+        self._place, self._message, self._shards = place, message, shards
+        self._handle = called.register_forward_pre_hook(self, prepend=True)
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        for name in self._names:
-            if _is_unset(getattr(module, name), self._shards):
-                raise CoreError(
-                    f"{self._label}.{name} was built on the meta device and has no value. Load it with rt.load, or set "
-                    f"it in {self._kind}.reset_parameters()."
-                )
+        if _is_unset(getattr(*self._place), self._shards):
+            raise CoreError(self._message)
         self._handle.remove()

@@ -61,7 +61,7 @@ class Placement:
 
     @property
     def has_replaced(self) -> bool:
-        """Something still holds a tensor that has been replaced."""
+        """Whether something still holds a tensor that has been replaced."""
         return bool(self._successors.by_id)
 
     def current(self, tensor: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Placement:
 
     @contextmanager
     def replacing(self, model: nn.Module) -> Iterator[None]:
-        """Around anything that may put new tensors into `model`. What was one tensor is one tensor afterwards."""
+        """Record which tensors the block replaces in `model`, and tie those again that were tied before."""
         before = list(slots(model))
         yield
         for module, name, old in before:
@@ -110,11 +110,11 @@ class Placement:
                     on_device = bool(group.get("fused") or group.get("capturable"))
                     state = optimizer.state.pop(old)
                     optimizer.state[new] = {
-                        key: _beside(new, key, value, on_device, shards) for key, value in state.items()
+                        key: _state_for(new, key, value, on_device, shards) for key, value in state.items()
                     }
 
 
-def _beside(parameter: Tensor, key: object, state: Any, step_on_device: bool, shards: Shards) -> Any:
+def _state_for(parameter: Tensor, key: object, state: Any, step_on_device: bool, shards: Shards) -> Any:
     def convert(value: Any) -> Any:
         if not isinstance(value, Tensor) or shards.is_sharded(value):
             return value

@@ -12,7 +12,7 @@ from attrs import frozen
 from torch import Tensor, nn
 
 from core._contracts.accelerator import Accelerator
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._contracts.precision import Precision
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -20,7 +20,7 @@ HALVES = (torch.float16, torch.bfloat16)
 
 @frozen
 class Casts:
-    """`weights` is the dtype that a model and its inputs are cast to."""
+    """Casts a model and its inputs to the dtype `weights`, if that is set."""
 
     weights: torch.dtype | None = None
 
@@ -36,7 +36,7 @@ class Casts:
         return cls(getattr(torch, precision.dtype) if precision.dtype else None)
 
     def context(self, accelerator: Accelerator, device: torch.device) -> AbstractContextManager[Any]:
-        """The weights' dtype, for code whose tensors nobody has cast."""
+        """Return a context that computes in the weights' dtype, for code whose tensors nobody has cast."""
         if self.weights is None:
             return nullcontext()
         return accelerator.autocast(device, self.weights) if self.weights in HALVES else _default_dtype(self.weights)
@@ -47,27 +47,25 @@ class Casts:
         return tensor.to(self.weights) if self.weights and tensor.is_floating_point() else tensor
 
     def tensors_to_keep(self, model: nn.Module) -> set[int]:
-        """The ids of the buffers that a half precision leaves alone. Warns of others that it would round."""
+        """Return the ids of the buffers that a half precision leaves alone, and stop at others that it would round."""
         if self.weights not in HALVES:
             return set()
-        kept = set()
+        kept, decided = set(), set()
         for module in model.modules():
-            patterns = getattr(module, "keep_float32", ())
-            for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            # A norm layer needs its statistics in the dtype of its weights.
+            if (patterns := getattr(module, "keep_float32", None)) is not None or hasattr(module, "running_mean"):
+                decided |= set(map(id, module.buffers()))
+            for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
                 kept |= {id(buffer) for name, buffer in module.named_buffers() if fnmatchcase(name, pattern)}
-        rounded = [
-            f"{prefix}.{name}".lstrip(".")
-            for prefix, module in model.named_modules()
-            if not hasattr(module, "running_mean")  # a norm layer needs its statistics in the dtype of its weights
-            for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) not in kept and self._rounds(buffer)
-        ]
-        if rounded and not hasattr(model, "keep_float32"):
-            warn(
-                f"Casting to {self.weights} rounds these buffers: {', '.join(rounded[:5])}. To keep some as they are, "
-                f"set model.keep_float32 = [{rounded[0]!r}] before prepare; to accept the rounding, set it to []."
+        rounded = {name: each for name, each in model.named_buffers() if id(each) not in decided and self._rounds(each)}
+        # A single number changes no result's dtype, and rotary layers compute their angles in float32 anyway.
+        if names := [name for name, each in rounded.items() if each.dim() and not name.endswith("inv_freq")]:
+            raise CoreError(
+                f"Casting {type(model).__name__} to {self.weights} would round these buffers: {', '.join(names[:5])}. "
+                f"To keep some as they are, set model.keep_float32 = [{names[0]!r}] before prepare; to accept the "
+                "rounding, set it to []."
             )
-        return kept
+        return kept | set(map(id, rounded.values()))
 
     def _rounds(self, buffer: Tensor) -> bool:
         if buffer.is_meta or nn.parameter.is_lazy(buffer) or buffer.is_sparse:

@@ -28,7 +28,7 @@ class Preparation:
         comm, models = context.groups.world, context.models
         self._comm, self._models, self._calls, self._same_data = comm, models, calls, same_data
         self._strategy, self._shards = comm.strategy, models.shards
-        self.placement = Placement()
+        self.placement, self._events = Placement(), context.events
         self._plans: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # as the user gave them
         self._placed = TensorMap[bool]()  # the parameters that need no preparing any more
         if comm.world_size > 1:
@@ -105,6 +105,7 @@ class Preparation:
     def _place(self, model: nn.Module, blocks: set[nn.Module]) -> None:
         """Give a model its values, precision and device, block by block where the strategy shards it."""
         casts, device = self._calls.casts, self._comm.device
+        self._events.placing(model)
         materializer = Materializer(model, self._comm, self._shards)
         for module in materializer.fill_each():
             if module in blocks:

@@ -27,14 +27,14 @@ class Caller(Protocol):
 
 
 class Prepared:
-    """The first base of each view's class. That class holds what must not go into the shared `__dict__`."""
+    """Routes a view's calls. It is the first base of the view's class, which holds what `__dict__` must not."""
 
     _core_module: ClassVar[nn.Module]
     _core_forward: ClassVar[nn.Module]
     _core_caller: ClassVar[Caller]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """The user's class is not told of a subclass: it might enter it in a registry."""
+        """Hide the subclass from the user's class, which might enter it in a registry."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return type(cls._core_module)(*args, **kwargs)  # `type(model)(...)` makes a plain model
@@ -47,6 +47,23 @@ class Prepared:
         kind = type(self)
         kind._core_module.zero_grad(*args, **kwargs)
         kind._core_caller.zeroed(kind._core_module)
+
+    @property
+    def __class__(self) -> type:
+        """Show the module's class, so that code which replaces it, as `parametrize` does, changes the module."""
+        return type(type(self)._core_module)
+
+    @__class__.setter
+    def __class__(self, new: type) -> None:
+        kind = type(self)
+        kind._core_module.__class__ = new
+        vars(object)["__class__"].__set__(
+            self, type(make_view(kind._core_module, kind._core_forward, kind._core_caller))
+        )
+
+    def __copy__(self) -> nn.Module:
+        module = copy.copy(type(self)._core_module)
+        return make_view(module, module, type(self)._core_caller)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         module = copy.deepcopy(type(self)._core_module, memo)
@@ -77,7 +94,7 @@ def _method(name: str) -> property:
 
 
 def _forwarded(view: Prepared, name: str) -> Any:
-    """A wrapper, such as peft's, hands on the methods of the model inside it."""
+    """Route the methods that a wrapper, such as peft's, hands on from the model inside it."""
     found = getattr(type(view)._core_module, name)
     is_method = inspect.ismethod(found) and isinstance(found.__self__, nn.Module) and not name.startswith("_")
     return _through_runtime(view, name, found) if is_method else found
@@ -92,7 +109,7 @@ def _on_module(name: str) -> Callable[..., Any]:
 
 
 def _mixed_in(kind: type) -> list[str]:
-    """Methods that torch has added to a module's class, as `fully_shard` does. They know it by its identity."""
+    """List the methods that torch has added to a class, as `fully_shard` does. They need the module itself."""
     bases = [base for base in kind.__mro__ if _is_torch(base) and not issubclass(base, nn.Module)]
     return [
         name for base in bases for name, each in vars(base).items() if inspect.isfunction(each) and name[:2] != "__"
@@ -100,7 +117,7 @@ def _mixed_in(kind: type) -> list[str]:
 
 
 def own_methods(module: nn.Module) -> list[str]:
-    """The public methods that the module's authors wrote, besides `forward`."""
+    """List the public methods that the module's authors wrote, besides `forward`."""
     kind = type(unwrap(module))
     return [
         name
@@ -133,7 +150,7 @@ def is_prepared(model: nn.Module) -> bool:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The module inside any views and any `torch.compile`."""
+    """Return the module inside any views and any `torch.compile`."""
     return _layers(model)[-1]
 
 

@@ -48,6 +48,7 @@ class Training:
         follow_method(
             optimizer, "zero_grad", lambda zeroed: self._gradients.changes.zeroed(parameters_of(zeroed)), hooks
         )
+        self._context.events.registered(optimizer)
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
         self._preparation.prepare_optimizer(optimizer)

@@ -26,6 +26,9 @@ LoaderIterator = _BaseDataLoaderIter
 # How often a tensor has been written to in place. Writes through `.data` do not count.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
+# The tensor that a view was taken from, or `None`.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
 multiply_each: Callable[[Any, Any], Any] = torch._foreach_mul_
 
 

@@ -44,6 +44,8 @@ class Events:
     """The events of one runtime.
 
     Attributes:
+        placing: A model, or a layer that has been put into one, is about to be moved and sharded.
+        registered: The runtime has put its hooks on an optimizer.
         batch_fetched: A prepared loader is about to yield a batch.
         pass_ended: An iteration over a prepared loader is over. The flag says whether it reached the loader's end.
         ranks_meet: All ranks begin to evaluate on a loader that they share, or reach the end of such a loader.
@@ -56,6 +58,8 @@ class Events:
         saving: A checkpoint with these optimizers is about to be written. The flag says whether a step is under way.
     """
 
+    placing: Event[[nn.Module]] = field(factory=Event)
+    registered: Event[[Optimizer]] = field(factory=Event)
     batch_fetched: Event[[FetchedBatch]] = field(factory=Event)
     pass_ended: Event[[object, bool]] = field(factory=Event)
     ranks_meet: Event[[]] = field(factory=Event)

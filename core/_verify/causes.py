@@ -21,14 +21,14 @@ OTHER_MODEL = (
     "The script builds another model or optimizer on one process. Let neither depend on the ranks or the device."
 )
 BUFFER = (
-    "This buffer follows each rank's own samples, and all ranks get rank 0's. Update it from values that are reduced "
+    "This buffer follows each rank's own samples, and not the global batch. Update it from values that are reduced "
     "over the ranks, with rt.all_reduce."
 )
 
 
 @frozen
 class Step:
-    """`ranks` has the summary of each data rank's `Evidence`, and `ours` the reference's."""
+    """Holds the summaries of one step's `Evidence`: each data rank's in `ranks`, and the reference's in `ours`."""
 
     run: Run
     ranks: Sequence[Mapping[str, Any]]
@@ -47,13 +47,13 @@ class Step:
         return sum(each["loss"] for each in self.ranks) / weight, self.ours["loss"] / self.ours["weight"]
 
     def has_scaled_loss(self) -> bool:
-        """By the number of ranks. Clipping hides that from the gradients, for as long as both runs are clipped."""
+        """Whether the loss is scaled by the number of ranks, which clipping would hide from the gradients."""
         parts, (theirs, ours) = self.run["parts"], self.losses or (0, 0)
         is_telling = parts > 1 and abs(ours) > self.tolerance.closest
         return is_telling and any(_are_close(theirs, ours * factor, 0.02) for factor in (parts, 1 / parts))
 
     def has_other_samples(self) -> bool:
-        """Tensors that the ranks have padded differently cannot be compared."""
+        """Whether the runs read other samples. Tensors that the ranks have padded differently are left out."""
         for at, batch in enumerate(self.ours["batches"]):
             parts = [rank["batches"][at]["sums"] for rank in self.ranks if rank["batches"][at]["rows"]]
             for (shape, ours), *theirs in zip(batch["sums"], *parts, strict=False):
@@ -100,14 +100,15 @@ def of_samples(step: Step, reads_unprepared: bool) -> str | None:
 
 
 def of_gradients(step: Step, scale: float) -> str:
-    """The earliest thing that differs explains the rest."""
+    """Explain other gradients by the earliest thing in the step that differs."""
     run, losses, parts = step.run, step.losses, step.run["parts"]
     if untied := [each for rank in step.ranks for each in rank["untied"]]:
         return str(untied[0])
     if step.has_other_samples():
         return (
             "The ranks read other samples than one process does. Build the data alike on every rank, and let it draw "
-            "from the global generators, which are seeded for each sample, and not from one of its own."
+            "from the global generators, which are seeded for each sample, and neither from one of its own nor in "
+            "collate_fn."
         )
     if module := step.first_other_output():
         return _of_forward(run, module, has_loader=bool(step.ours["batches"]))
@@ -138,9 +139,9 @@ def of_gradients(step: Step, scale: float) -> str:
 
 
 _TOKEN_MEAN = (
-    "The ranks' losses do not average to one process's, as with a mean over tokens, of which the ranks have different "
-    "numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other has to "
-    "gather them first."
+    "The ranks' losses do not average to one process's, as with a mean by hand over tokens, of which the ranks have "
+    "different numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other "
+    "has to gather them first."
 )
 _PLAN = (
     "The plan splits a layer whose parts the model's code then takes for the whole, as with a fused projection. Leave "

@@ -19,7 +19,7 @@ class Channel:
     folder: Path
 
     def mark(self, name: str) -> None:
-        """`started` once a rank has a Runtime, `ended` after the run under test, and `judged` after the reference."""
+        """Set `started` once a rank has a Runtime, `ended` after the run under test, `judged` after the reference."""
         (self.folder / name).touch()
 
     def has(self, name: str) -> bool:

@@ -34,16 +34,18 @@ _BY_BITS = {64: Tolerance(1e-5, 1e-5, 1e-5), 32: Tolerance(5e-2, 2e-3, 5e-2), 16
 
 
 def tolerance_of(precision: str, parameters: Sequence[Tensor]) -> Tolerance:
-    """A script may have cast its model itself."""
+    """Choose by the precision and by the weights' dtypes, since a script may have cast its model itself."""
     bits = min(torch.finfo(each.dtype).bits for each in parameters if each.is_floating_point() or each.is_complex())
     return _BY_BITS[max(bits, 16) if precision in ("32", "64") else 16]
 
 
 @frozen
 class Errors:
-    """Attributes:
-    least: The smallest error of a tensor that is large enough to tell.
-    scale: The factor between the two sets, if that is all that parts them. Else 0.
+    """Holds the relative error of each tensor of a set.
+
+    Attributes:
+        least: The smallest error of a tensor that is large enough to tell.
+        scale: The factor between the two sets, if that is all that parts them. Else 0.
     """
 
     errors: list[float]
@@ -73,7 +75,7 @@ def fit(theirs: Tensors, ours: Sequence[Tensor]) -> bool:
 
 
 def relative(theirs: Tensors, ours: Tensors) -> Errors:
-    """A tensor that is nearly zero, such as the gradient of a bias before a norm, is measured against the others."""
+    """Measure each tensor's error. One that is nearly zero, as a bias before a norm has, counts against the others."""
     norms = [_norm(each) for each in ours]
     sizes = [max(0 if each is None else each.numel() for each in pair) for pair in zip(theirs, ours, strict=True)]
     total = math.hypot(*norms)
@@ -87,7 +89,7 @@ def relative(theirs: Tensors, ours: Tensors) -> Errors:
 
 
 def of_update(theirs: Tensor, ours: Tensor, before: Tensor) -> float:
-    """Against the size of the change. Storing the new weight rounds it, which does not count."""
+    """Measure a weight's error against the size of its change, without the rounding of storing it."""
     rounding = 2 * torch.finfo(ours.dtype).eps * _norm(ours) if ours.is_floating_point() else 0
     return _ratio(max(0.0, distance(theirs, ours) - rounding), distance(before, ours))
 

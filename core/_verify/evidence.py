@@ -19,12 +19,14 @@ def on_host(tensor: Tensor) -> Tensor:
 
 @define
 class Evidence:
-    """Attributes:
-    batches: For each that was trained on: how many samples this rank had, and a number for each in each tensor.
-    losses: Each backward's, with what it is a mean over.
-    outputs: By module, in the order of their first calls, a corner of what each gave for the first samples.
-    classes: The names of those modules' classes.
-    gathers: `all_gather` was given what needs gradients, without `sync_grads`.
+    """Collects what one rank has done in one step.
+
+    Attributes:
+        batches: For each that was trained on: how many samples this rank had, and a number for each in each tensor.
+        losses: Each backward's, with what it is a mean over.
+        outputs: By module, in the order of their first calls, a corner of what each gave for the first samples.
+        classes: The names of those modules' classes.
+        gathers: `all_gather` was given what needs gradients, without `sync_grads`.
     """
 
     batches: list[dict[str, Any]] = field(factory=list)

@@ -28,7 +28,7 @@ _DOING = {"start": "makes a Runtime", "prepare": "calls prepare", "end": "has en
 
 
 class _GlobalBatch:
-    """A plugin, whose strategy reads the batches of all replicas on one device."""
+    """Offers a strategy that reads the batches of all replicas on one device."""
 
     def __init__(self, replicas: int) -> None:
         self._replicas = replicas
@@ -97,13 +97,13 @@ class Reference(Side):
             _take(tensor, theirs)
 
     def gathered(self, result: Any) -> Any:
-        """`all_gather` drops the gradient here too, so the runs may agree. Plain PyTorch would have had no gather."""
+        """Watch for a gradient that stops at the gather. Both runs drop it, and plain PyTorch would not."""
         step = self.step
 
         def note(gradient: Tensor) -> None:
             self._has_dropped_gradient |= step == self.step and bool(gradient.any())
 
-        def listening(leaf: Tensor) -> Tensor:
+        def watch(leaf: Tensor) -> Tensor:
             if not leaf.is_floating_point():
                 return leaf
             (leaf := leaf.detach().requires_grad_()).register_hook(note)
@@ -113,7 +113,7 @@ class Reference(Side):
             return result
         if not isinstance(vars(Tensor).get("numpy"), functools.partialmethod):  # the script expects no gradient
             Tensor.numpy = functools.partialmethod(lambda *a, plain=Tensor.numpy, **_: plain(*a, force=True))  # type: ignore[method-assign,assignment]
-        return map_tree(listening, result)
+        return map_tree(watch, result)
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         if self._peek()["kind"] != "skipped":

@@ -59,7 +59,7 @@ class Subject(Side):
             self.channel.send(kind, **content)
 
     def _whole(self, tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
-        """It is a collective. Only rank 0 keeps them."""
+        """Gather whole tensors to rank 0's host. It is a collective."""
         shards, is_first = self.parts.models.shards, self.parts.comm.rank == 0
         wholes = (shards.whole(each) if each is not None and shards.is_sharded(each) else each for each in tensors)
         return [on_host(each) if is_first and each is not None else None for each in wholes]
@@ -80,9 +80,8 @@ class Subject(Side):
         return result
 
     def before_update(self, optimizer: Optimizer) -> None:
-        assert self.parts.exact is not None
         self._run_graph()
-        own = self.evidence.summary() | {"untied": self.parts.exact.notices.told}
+        own = self.evidence.summary() | {"untied": self.refusals}
         ranks = gather_objects(self.parts.groups.data, own)
         gradients = self._whole(gradients_in(optimizer))
         self._send("gradients", ranks=ranks, gradients=gradients, reads_unprepared=self._reads_unprepared)
@@ -94,7 +93,7 @@ class Subject(Side):
         self._go_on()
 
     def _run_graph(self) -> None:
-        """A lazy device would compile the step once more for each tensor that is read."""
+        """Run a lazy device's graph, which would otherwise be compiled once more for each tensor that is read."""
         if (accelerator := self.parts.comm.strategy.accelerator).lazy:
             accelerator.mark_step()
 

@@ -8,13 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from core._checkpoint.parts import Parts
 from core._checkpoint.weights import weights_of
@@ -30,7 +28,7 @@ from core._verify.evidence import Evidence
 
 
 class Side:
-    """One rank of one of the two runs. It outlives a Runtime, since a script may make several."""
+    """Watches one rank of one of the two runs. It outlives a Runtime, since a script may make several."""
 
     parts: Parts
 
@@ -41,28 +39,27 @@ class Side:
         self._batches: list[FetchedBatch] = []
         self._rows = 1
         self._names: dict[int, str] = {}
-        self._hooked = WeakSet[Optimizer]()
-        self._thread = threading.get_ident()
+        self.refusals: list[str] = []  # what exact mode would have stopped at
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """For the Runtime, in place of the script's."""
+        """Return the settings that the Runtime gets in place of the script's."""
         raise NotImplementedError
 
     def begin(self) -> None:
-        """The Runtime is there."""
+        """Start, once the Runtime exists."""
 
     def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
         raise NotImplementedError
 
     def gathered(self, result: Any) -> Any:
-        """From tensors that need gradients, without `sync_grads`."""
+        """Return what the script gets from an `all_gather` of tensors that need gradients, without `sync_grads`."""
         return result
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         raise NotImplementedError
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are reduced, unscaled and clipped."""
+        """Send or compare the gradients, which are reduced, unscaled and clipped."""
         raise NotImplementedError
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -71,14 +68,16 @@ class Side:
     def attach(self, parts: Parts, hooks: ExitStack) -> None:
         self.parts = parts
         parts.events.batch_fetched.append(self._note_batch)
-        hooks.enter_context(register_optimizer_step_pre_hook(self._meet))
+        parts.events.registered.append(self._watch_steps)
+        assert parts.exact is not None
+        parts.exact.refusals = self.refusals
         if parts.comm.rank == 0:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             hooks.enter_context(register_module_forward_hook(torch.compiler.disable(self._note_output)))
         self.begin()
 
     def tensors(self, models: Sequence[nn.Module] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The weights and buffers of these models, or of all, by the names that the user is shown."""
+        """Yield the weights and buffers of these models, or of all, by the names that the user is shown."""
         known = list(self.parts.models)
         for at, model in enumerate(known):
             if models is None or any(vars(each) is vars(model) or model in each.modules() for each in models):
@@ -96,7 +95,7 @@ class Side:
         self._batches = [batch]
 
     def use_batch(self) -> None:
-        """Only batches that a backward or a step follows are compared."""
+        """Note the latest batch for comparison, now that a backward or a step has followed it."""
         if self._batches:
             self.evidence.note_batch(self._batches.pop(), self.parts.groups.data.rank)
             self._rows = self.evidence.batches[-1]["rows"]
@@ -111,15 +110,13 @@ class Side:
         if name and name not in self.evidence.outputs and torch.is_grad_enabled():
             self.evidence.note_output(name, module, output)
 
-    def _meet(self, optimizer: Optimizer, *_: Any) -> None:
-        """Its own hooks run after the runtime's, which reduce the gradients for a bare `optimizer.step()`."""
-        is_ours = threading.get_ident() == self._thread and optimizer in self.parts.training.optimizers
-        if is_ours and optimizer not in self._hooked:
-            self._hooked.add(optimizer)
-            optimizer.register_step_pre_hook(self._before)
-            optimizer.register_step_post_hook(self._after)
+    def _watch_steps(self, optimizer: Optimizer) -> None:
+        """Add hooks that run after the runtime's own, which reduce the gradients for a bare `optimizer.step()`."""
+        hooks = self.parts.training.optimizers[optimizer].hooks
+        hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.stepping is not None:  # it runs inside another's step
             return None
         self.stepping, pending = optimizer, [optimizer]
@@ -140,7 +137,7 @@ class Side:
             return None
         return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
-    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.stepping is optimizer:
             self.stepping = None
             self.after_update(optimizer)
@@ -152,7 +149,7 @@ class Side:
 
 
 def settings_of(optimizer: Optimizer) -> list[tuple[str, float]]:
-    """Those with torch's names. An adaptive optimizer keeps others there, which follow the rounding."""
+    """List the settings that have torch's names. An adaptive optimizer keeps others, which follow the rounding."""
     return [
         (name, float(each))
         for group in optimizer.param_groups

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core._contracts.values import Group
 from core._runtime import Runtime
 from core.testing._probe import Check, Probe
 
@@ -27,6 +28,11 @@ def _all(rt: Runtime, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.stack([_sent(rank, dtype) for rank in range(rt.world_size)])
 
 
+def _everyone(rt: Runtime) -> Group | None:
+    """Name all ranks where some read the same data, since a sum over those has to be asked for."""
+    return rt.new_group(range(rt.world_size)) if rt.data_group else None
+
+
 def all_gather(probe: Probe) -> None:
     rt, rank = probe.rt, probe.rt.global_rank
     for dtype in _DTYPES:
@@ -35,14 +41,14 @@ def all_gather(probe: Probe) -> None:
     probe.expect("the device of the result", result.device.type, rt.device.type)
     ours.zero_()
     probe.expect("the result after its input has changed", result, _all(rt))
-    ragged = rt.all_gather(_sent(rank, rows=rank % 3).to(rt.device), cat_dim=0)
+    ragged = rt.all_gather(_sent(rank, rows=rank % 3).to(rt.device), _everyone(rt), cat_dim=0)
     probe.expect("ragged parts", ragged, torch.cat([_sent(each, rows=each % 3) for each in range(rt.world_size)]))
 
 
 def gather_gradients(probe: Probe) -> None:
     rt, size = probe.rt, probe.rt.world_size
     ours = _sent(rt.global_rank).to(rt.device).requires_grad_()
-    gathered = rt.all_gather(ours, sync_grads=True)
+    gathered = rt.all_gather(ours, _everyone(rt), sync_grads=True)
     probe.expect("requires_grad with sync_grads=True", gathered.requires_grad, True)
     if gathered.requires_grad:
         torch.autograd.backward((gathered * (_all(rt) * (rt.global_rank % 8 + 1)).to(rt.device)).sum())
@@ -51,16 +57,16 @@ def gather_gradients(probe: Probe) -> None:
 
 
 def all_reduce(probe: Probe) -> None:
-    rt = probe.rt
+    rt, group = probe.rt, _everyone(probe.rt)
     for dtype in (torch.float32, torch.int64):
         ours, everyone = _sent(rt.global_rank, dtype).to(rt.device), _all(rt, dtype)
         for op, expected in {"sum": everyone.sum(0), "min": everyone.amin(0), "max": everyone.amax(0)}.items():
-            probe.expect(f"the {op}", rt.all_reduce(ours, op), expected)
+            probe.expect(f"the {op}", rt.all_reduce(ours, op, group), expected)
         probe.expect("the input afterwards", ours, everyone[rt.global_rank])
     mean = rt.all_reduce(_sent(rt.global_rank).to(rt.device), "mean").cpu()
     probe.expect("the mean times the ranks", (mean * rt.world_size).round(), _all(rt).sum(0))
     factors = torch.tensor([[rank + 2.0 if rank < 4 else 1] for rank in range(rt.world_size)])
-    probe.expect("the product", rt.all_reduce(factors[rt.global_rank].to(rt.device), "product"), factors.prod(0))
+    probe.expect("the product", rt.all_reduce(factors[rt.global_rank].to(rt.device), "product", group), factors.prod(0))
 
 
 def broadcast(probe: Probe) -> None:
@@ -69,7 +75,8 @@ def broadcast(probe: Probe) -> None:
         for dtype in _DTYPES:
             ours = _sent(rt.global_rank, dtype).to(rt.device)
             probe.expect(f"rank {src}'s tensor", rt.broadcast_(ours, src), _sent(src, dtype))
-        if not rt.all_reduce(len(probe.problems)):  # a size goes first, and a wrong one would put the ranks out of step
+        # A size goes first, and a wrong one would put the ranks out of step.
+        if not rt.all_reduce(len(probe.problems), "max"):
             probe.expect(f"rank {src}'s value", rt.broadcast({"from": rt.global_rank}, src), {"from": src})
 
 
@@ -93,19 +100,21 @@ def groups(probe: Probe) -> None:
 def barrier(probe: Probe) -> None:
     rt = probe.rt
     started = time.monotonic()
-    rt.all_reduce(1)  # no rank leaves this before all have started their clocks
+    rt.all_reduce(1, "max")  # no rank leaves this before all have started their clocks
     time.sleep(0.5 if rt.is_distributed and rt.global_rank == rt.world_size - 1 else 0)
     rt.barrier()
-    early = rt.all_reduce(int(time.monotonic() - started < 0.4))
+    early = rt.all_reduce(int(time.monotonic() - started < 0.4), "max")
     probe.expect("that ranks wait for a late one", not (rt.is_distributed and early), True)
 
 
 def speed(rt: Runtime) -> dict[str, Any]:
+    group = _everyone(rt)
+
     def median(size: int, repeats: int) -> float:
         tensor, times = torch.zeros(size).to(rt.device), []
         for _ in range(repeats + 1):
             started = time.perf_counter()
-            rt.all_reduce(tensor)
+            rt.all_reduce(tensor, "sum", group)
             rt.accelerator.synchronize(rt.device)
             times.append(time.perf_counter() - started)
         return statistics.median(times[1:])

@@ -124,7 +124,7 @@ def training(probe: Probe) -> None:
 
 def overflow(probe: Probe) -> None:
     pair, rt = _Pair(probe), probe.rt
-    if rt.accelerator.loss_scale:
+    if rt.precision == "16-mixed":
         for x, y in pair.loader:
             rt.backward(loss_of(pair.model, x, y) * (float("inf") if rt.is_global_zero else 1))
             probe.expect("skipped, after an overflow on rank 0", rt.optimizer_step(pair.optimizer).skipped, True)
@@ -172,7 +172,7 @@ CHECKS = (
     Check(closure, f"{_STEP}, which has to pass `closure` on and return its loss"),
     Check(training, f"the checks that failed before it; else Accelerator.autocast, {_STEP} and the kernels", None),
     Check(checkpoint, "Accelerator.get_rng_state, Strategy.local_shard, and whether all machines share this folder"),
-    Check(overflow, "Accelerator.loss_scale and Strategy.all_reduce", ("16-mixed",), only=True),
+    Check(overflow, "Precision.loss_scale and Strategy.all_reduce", ("16-mixed",), only=True),
 )
 # Ranks that train apart, as under local SGD, are not meant to equal one process.
 FOR_ANY_LAYOUT = tuple(check for check in CHECKS if check.run in (optimizer_step, checkpoint))

@@ -32,6 +32,7 @@ def plugin(folder, source):
     [
         ("gather with gradients", "--devices 2"),
         pytest.param("no count", "--devices 2", marks=slow),
+        ("idle noise", "--devices 2"),
         pytest.param("closure", "--mesh tensor=2", marks=slow),
         pytest.param("bare step", "--devices 3", marks=slow),
         pytest.param("launch", "--devices 2", marks=slow),
@@ -51,6 +52,7 @@ def test_a_right_script_agrees(way, settings):
     [
         pytest.param("sum", "a sum over the batch", marks=slow),
         ("token mean", "count=tokens"),
+        ("noise", "draws random numbers outside the model's call"),
         pytest.param("rate", "scales the rate or its schedule by the world size", marks=slow),
         pytest.param("decay", "weight_decay is 0.02, and 0.01 on one process", marks=slow),
         pytest.param("unprepared", "a loader that was not prepared", marks=slow),

@@ -248,3 +248,13 @@ def test_a_dict_of_scalars_keeps_its_order_whichever_way_a_rank_reduces_it(rt):
     values = {key: torch.tensor(float(ord(str(key)))) for key in keys}
     result = rt.all_reduce(collections.OrderedDict(values) if rt.global_rank == 1 else values)
     assert list(result.items()) == [(key, values[key] * rt.world_size) for key in keys]
+
+
+@ranks.case(sizes=[2])
+def test_a_gather_with_gradients_stops_at_once_if_the_last_batch_will_have_fillers(rt):
+    model, data = rt.prepare(torch.nn.Linear(4, 2)), torch.ones(9, 4)
+    for x in rt.prepare(torch.utils.data.DataLoader(data, 2, drop_last=True)):
+        rt.backward(rt.all_gather(model(x), sync_grads=True, cat_dim=0).sum())
+    batches = iter(rt.prepare(torch.utils.data.DataLoader(data, 2)))
+    with pytest.raises(core.CoreError, match=r"fillers.*drop_last=True"):
+        rt.all_gather(model(next(batches)), sync_grads=True, cat_dim=0)

@@ -1,12 +1,13 @@
-"""What `exact` draws, how it normalizes, and what it says where it cannot keep its promise."""
+"""What `exact` draws, how it normalizes, and how it stops where it cannot keep its promise."""
 
 import itertools
 import random
+import re
 from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, assert_parity, assert_same, plain_loss, regression, told, whole
+from support import Ranks, assert_parity, assert_same, plain_loss, regression, whole
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -183,20 +184,73 @@ UNTIED = {
     "a generator": (lambda x: x + torch.rand(x.shape, generator=torch.Generator()), "generator of its own"),
     "Python": (lambda x: x * random.random(), "Sequential draws from Python's or NumPy's"),
     "rank 1 alone": (lambda x: F.dropout(x) if torch.distributed.get_rank() else x, "different random draws in"),
+    "a fixed shuffle": (lambda x: F.dropout(x[torch.tensor([1, 0, 3, 2])]), "cannot be tied"),
     "the loop": (nn.Identity(), "outside the model's call"),
 }
 
 
 @ranks.case(sizes=[2], each=[{"cause": cause} for cause in UNTIED])
-def test_a_draw_that_cannot_be_tied_to_its_samples_is_named_once(rt, cause):
+def test_a_draw_that_cannot_be_tied_to_its_samples_is_a_stop(rt, cause):
     function, words = UNTIED[cause]
     model = nn.Sequential(Calling(function), nn.Linear(4, 1).double())
     model, optimizer, loader = rt.prepare(model, sgd(model.parameters()), DataLoader(regression(24), 4))
-    with told() as messages:
-        for x, y in loader:
-            rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
-            rt.optimizer_step(optimizer)
-    assert [words in each for each in messages] == [True] * rt.is_global_zero, messages
+    x, y = next(_batches := iter(loader))
+
+    def step():
+        rt.backward(plain_loss(model, x + torch.rand_like(x) if cause == "the loop" else x, y))
+        rt.optimizer_step(optimizer)
+
+    with pytest.raises(core.CoreError, match=re.escape(words)):
+        step()
+
+
+@ranks.case(sizes=[2])
+def test_a_model_may_be_built_between_two_steps(rt):
+    for _ in range(2):
+        model, optimizer = rt.prepare(model := nn.Linear(4, 1), sgd(model.parameters()))
+        rt.backward(model(torch.full((2, 4), float(rt.data_rank))).mean())
+        rt.optimizer_step(optimizer)
+        assert_same(model.weight.grad, torch.full((1, 4), 0.5))
+
+
+class Recurrent(Calling):
+    def forward(self, x):
+        states, hidden = x.new_zeros(4, len(x), 4), x
+        for time in range(4):
+            states[time] = hidden = (hidden * self.weight).tanh()
+        return F.dropout(states).transpose(0, 1)
+
+
+class Sampling(nn.Sequential):
+    def forward(self, x):
+        logits = super().forward(x.repeat_interleave(2, 0))
+        return torch.cat([torch.multinomial(logits.softmax(-1), 1), torch.rand_like(logits)], 1).view(len(x), -1)
+
+
+def sampling():
+    torch.manual_seed(0)
+    return Sampling(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 6), nn.Linear(6, 16)).double()
+
+
+def assert_draws_as_one_process(rt, make, plan=None):
+    """Compare with a run in which each rank has a whole model, and reads the whole batch."""
+    data = regression(8).tensors[0]
+    model, loader = rt.prepare(make(), DataLoader(data, 8 // rt.data_world_size), plan=plan)
+    ours = [rt.gather_samples(model(x)) for x in loader]
+    rt.close()
+    with core.Runtime(exact=True, seed=0) as whole_rt:
+        model, loader = whole_rt.prepare(make(), DataLoader(data, 8), shard=False)
+        assert_same(ours, [model(x).detach() for x in loader])
+
+
+@ranks.case(sizes=[2])
+def test_a_preallocated_sequence_as_long_as_the_batch_has_one_processs_masks(rt):
+    assert_draws_as_one_process(rt, lambda: Recurrent(None))
+
+
+@ranks.case(sizes=[2], mesh="tensor=2")
+def test_sampling_from_repeated_samples_behind_split_layers_is_one_processs(rt):
+    assert_draws_as_one_process(rt, sampling, {"0": "column", "2": "row", "3": "column"})
 
 
 @ranks.case(sizes=[2])
@@ -207,7 +261,7 @@ def test_a_draw_in_collate_fn_is_a_stop(rt):
 
 
 @ranks.case(sizes=[2], each=[{"is_reentrant": True}, {"is_reentrant": False}])
-def test_a_checkpoint_around_the_model_has_its_masks_and_draws_no_warning(rt, is_reentrant):
+def test_a_checkpoint_around_the_model_has_its_masks(rt, is_reentrant):
     model = nn.Sequential(nn.BatchNorm1d(4).double(), Calling(F.dropout))
     model, loader = rt.prepare(model, DataLoader(regression(16), 4))
     for x, _ in loader:
@@ -219,12 +273,11 @@ def test_a_checkpoint_around_the_model_has_its_masks_and_draws_no_warning(rt, is
 
 
 @ranks.case(sizes=[2])
-def test_batch_norm_that_is_called_past_the_model_is_named(rt):
+def test_batch_norm_that_is_called_past_the_model_is_a_stop(rt):
     model, loader = rt.prepare(normed(), DataLoader(regression(16), 4))
-    with told() as messages:
-        for x, _ in loader:
-            rt.backward(model[1](model[0](x)).square().mean())
-    assert ["has run outside the model's call" in each for each in messages] == [True] * rt.is_global_zero
+    x, _ = next(_batches := iter(loader))
+    with pytest.raises(core.CoreError, match="has run outside the model's call"):
+        rt.backward(model[1](model[0](x)).square().mean())
 
 
 @ranks.case
@@ -246,7 +299,7 @@ def test_sorting_and_picking_within_each_sample_keeps_it_tied(rt):
 
     model, loader = rt.prepare(Calling(picked), DataLoader(regression(16), 8))
     for x, _ in loader:
-        assert 0 < rt.gather_samples(model(x)).count_nonzero() < 16  # and there is no warning
+        assert 0 < rt.gather_samples(model(x)).count_nonzero() < 16
 
 
 def test_with_it_off_one_process_trains_to_the_bit_as_plain_pytorch():

@@ -318,12 +318,15 @@ def test_what_would_be_wrong_in_a_tensor_group_is_named(rt):
     model = rt.prepare(mlp(), plan=MLP)
     with pytest.raises(core.CoreError, match=r"Ranks 0, 1 .* different inputs.*rt.data_rank"):
         model(regression(4).tensors[0][rt.global_rank :: rt.world_size])
+    for repeats_samples in (lambda: rt.all_reduce(1), lambda: rt.all_gather(torch.ones(1), cat_dim=0)):
+        with pytest.raises(core.CoreError, match=r"each sample 2 times.*group=rt.data_group"):
+            repeats_samples()
+    assert rt.all_reduce(1, group=rt.new_group(range(rt.world_size))) == 2
     with told() as messages:
-        assert rt.all_reduce(1) == 2
         rt.prepare(mlp())
         tied = rt.prepare(Transformer(), plan={"head": "column"})
     assert tied.head.weight is tied.embed.weight
-    expected = ["group=rt.data_group", "no plan for the mesh's tensor axis", "embed and head share a weight"]
+    expected = ["no plan for the mesh's tensor axis", "embed and head share a weight"]
     assert all(words in each for words, each in zip(expected * rt.is_global_zero, messages, strict=True))
 
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 from support import adamw, assert_same, mlp, plain_loss, regression
 from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import pack_sequence
 from torch.optim import SGD
 
@@ -136,20 +138,54 @@ def test_an_earlier_optimizer_follows_new_parameters_with_its_state(order):
     assert (state["step"], state["exp_avg"].dtype, len(optimizer.state)) == (2, torch.float64, 3)
 
 
-def test_half_precision_says_which_buffers_it_rounds_and_can_keep_them():
-    def make():
+def test_half_precision_stops_at_a_buffer_that_it_would_round_until_it_is_told():
+    def make(**attributes):
         model = nn.Sequential(nn.BatchNorm1d(2))
         model[0].running_mean += 257
-        model.register_buffer("table", torch.tensor(257.0))
+        model.register_buffer("table", torch.tensor([257.0]))
+        vars(model).update(attributes)
         return model
 
     with core.Runtime(precision="bf16-true") as rt:
-        with pytest.warns(core.CoreWarning, match=r"buffers: table\. .*keep_float32 = \['table'\]"):
-            assert rt.prepare(make()).table.item() == 256
-        model = make()
-        model.keep_float32 = ["tab*"]
-        assert rt.prepare(model).table.item() == 257
-        assert model[0].running_mean.dtype == torch.bfloat16
+        with pytest.raises(core.CoreError, match=r"buffers: table\. .*keep_float32 = \['table'\]"):
+            rt.prepare(make())
+        assert rt.prepare(make(keep_float32=[])).table.item() == 256
+        model = rt.prepare(make(keep_float32=["tab*"]))
+        assert (model.table.item(), model[0].running_mean.dtype) == (257, torch.bfloat16)
+
+
+def test_half_precision_keeps_the_frequencies_of_a_rotary_layer():
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, positions = LlamaModel(LlamaConfig(vocab_size=8, **sizes)), torch.tensor([[4000]])
+    expected = model.rotary_emb(X.bfloat16(), positions)
+    with core.Runtime(precision="bf16-true") as rt:
+        model = rt.prepare(model)
+        assert_same(model.rotary_emb(X.bfloat16(), positions), expected, atol=0)
+        assert model(torch.ones(1, 1, dtype=int), position_ids=positions).last_hidden_state.dtype == torch.bfloat16
+
+
+def test_a_shallow_copy_has_its_own_mode_and_shares_the_weights():
+    with core.Runtime(precision="64") as rt:
+        model = rt.prepare(nn.Linear(4, 1))
+        twin = copy.copy(model).eval()
+        assert (model.training, twin.training, twin.weight is model.weight) == (True, False, True)
+        assert_same(twin(X), model(X))
+
+
+def test_a_prepared_model_can_be_parametrized_and_restored():
+    with core.Runtime(precision="bf16-mixed") as rt:
+        reference = nn.Linear(4, 2)
+        model = weight_norm(rt.prepare(copy.deepcopy(reference)))
+        rt.backward(model(X).sum())
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = weight_norm(reference)(X).float()
+        expected.sum().backward()
+        assert_same(*([each.grad for each in module.parameters()] for module in (model, reference)), atol=0)
+        assert_same(model.weight, reference.weight, atol=0)
+        assert type(rt.unwrap(parametrize.remove_parametrizations(model, "weight"))) is nn.Linear
+        assert_same(model(X), expected, atol=0)
 
 
 def test_a_call_without_gradients_does_not_spoil_the_next_one_in_an_autocast_region():

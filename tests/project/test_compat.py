@@ -60,6 +60,11 @@ def test_version_of():
     assert compat.version_of(x) == before + 1
 
 
+def test_base_of():
+    assert compat.base_of((x := torch.ones(2, 2))[0][:1]) is x
+    assert compat.base_of(x) is None
+
+
 def test_shape_of_result():
     _, rest = torch.ones(3, requires_grad=True).split([1, 2])
     assert compat.shape_of_result(rest.grad_fn, rest.output_nr) == (2,)
