@@ -104,6 +104,9 @@ def remove_fsdp_hooks(block: Any) -> None:
 def begin_forward(root: Any, block: Any, args: Any, kwargs: Any) -> Any:
     """Gather a block's weights, and return its inputs. The first block to run would take itself for the root."""
     root._get_fsdp_state()._lazy_init()
+    if torch.is_inference_mode_enabled():  # the memory of the gathered weights has to serve for training later
+        with torch.inference_mode(False), torch.no_grad():
+            block.unshard()
     return block._get_fsdp_state()._pre_forward(block, args, kwargs)
 
 

@@ -47,10 +47,15 @@ class _Replaced(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tree(lambda each: each.successor if type(each) is cls else each, (args, kwargs or {}))
+        # The shard's class may have its own version of an attribute or a method, as of `grad` or `data`.
         if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
-            # The shard's class may have its own version of such an attribute, as of `grad` or `data`.
-            return getattr(getattr(type(args[0]), descriptor.__name__), function.__name__)(*args)
+            function = getattr(getattr(type(args[0]), descriptor.__name__), function.__name__)
+        elif getattr(Tensor, function.__name__, None) is function:
+            function = getattr(type(args[0]), function.__name__)
         return function(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.successor)
 
 
 class Placement:

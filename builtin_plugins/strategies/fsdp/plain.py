@@ -23,9 +23,7 @@ def as_plain_model(model: nn.Module) -> Iterator[None]:
                 module.reshard()
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = type(module).__bases__[-1]
-            forward = inspect.unwrap(
-                module.forward, stop=lambda each: not _is_for_sharding(getattr(each, "func", None))
-            )
+            forward = inspect.unwrap(module.forward, stop=lambda each: not _is_for_sharding(each))
             ours = [key for key in vars(module) if key in (MARK, "forward") or compat.is_fsdp_attribute(key)]
             undo.callback(vars(module).update, {key: vars(module).pop(key) for key in ours})
             if forward != module.forward:  # the script or a library has set its own

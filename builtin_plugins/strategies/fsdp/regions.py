@@ -19,7 +19,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Sh
 
 import core
 from builtin_plugins import compat
-from builtin_plugins.strategies.fsdp.tensors import as_base_class, gathered, share_memory, tensors_in
+from builtin_plugins.strategies.fsdp.tensors import UNSHARDED, as_base_class, gathered, share_memory, tensors_in
 
 
 def _names(text: str) -> frozenset[str]:
@@ -101,6 +101,9 @@ class Region:
         self._last_input: tuple[Tensor, tuple[int, bool], DTensor] | None = None
         # While a module runs: the copies that stand for views, and their sources, each with its version at that time.
         self._read_only: list[tuple[Tensor, int]] | None = None
+
+    def __reduce__(self) -> Any:
+        raise core.CoreError(f"A split model cannot be copied or pickled. {UNSHARDED}")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

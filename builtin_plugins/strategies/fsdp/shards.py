@@ -15,9 +15,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate
 
 import core
 from builtin_plugins import compat
-from builtin_plugins.strategies.fsdp.tensors import as_base_class, gathered, share_memory, tensors_in
-
-UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to enter."
+from builtin_plugins.strategies.fsdp.tensors import UNSHARDED, as_base_class, gathered, share_memory, tensors_in
 
 
 class Sharded(DTensor):

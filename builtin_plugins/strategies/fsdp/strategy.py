@@ -16,7 +16,17 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed import ProcessGroupStrategy
-from builtin_plugins.strategies.fsdp import adoption, blocks, gathering, order, plain, regions, shards, splitting
+from builtin_plugins.strategies.fsdp import (
+    adoption,
+    blocks,
+    gathering,
+    order,
+    plain,
+    regions,
+    shards,
+    splitting,
+    tensors,
+)
 
 
 class Fsdp(ProcessGroupStrategy):
@@ -61,7 +71,8 @@ class Fsdp(ProcessGroupStrategy):
     def shard_block(self, block: Any) -> None:
         if self._splitting:
             self._splitting.split_within(block)
-        vars(block)[adoption.MARK], is_adopted = None, isinstance(block, FSDPModule)
+        # The region cannot be copied, and so keeps a copy of a split model from running the original's layers.
+        vars(block)[adoption.MARK], is_adopted = self._region, isinstance(block, FSDPModule)
         if self._data_mesh is None and not is_adopted:
             for parameter in block.parameters():
                 shards.mark(parameter)
@@ -141,7 +152,7 @@ class Fsdp(ProcessGroupStrategy):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             gathers = name in self.options.get("methods", ()) or any(map(_holds_tensor, (*args, *kwargs.values())))
-            if gathers and (block := vars(model).get(adoption.MARK)):
+            if gathers and isinstance(block := vars(model).get(adoption.MARK), gathering.Block):
                 return block.run(method, *args, **kwargs)
             try:
                 return method(*args, **kwargs)
@@ -150,7 +161,7 @@ class Fsdp(ProcessGroupStrategy):
                     raise
                 raise core.CoreError(
                     f"{name} needs whole weights, and it ran on the shards, since it takes no tensor. "
-                    f"{shards.UNSHARDED} If it only computes with the model, give "
+                    f"{tensors.UNSHARDED} If it only computes with the model, give "
                     f"options={{'fsdp': {{'methods': [{name!r}]}}}}."
                 ) from error
 

@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor
 import core
 from builtin_plugins import compat
 
+UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to enter."
+
 
 def gathered(value: Any) -> Any:
     """Return the whole of a DTensor, and any other value as it is."""
@@ -46,9 +48,13 @@ def as_base_class(tensors: Sequence[Any], function: Callable[..., Any], /, *args
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` run in place of a module's forward, which it gets as its first argument."""
-    wrapped = functools.partial(wrapper, module.forward)
-    vars(module)["forward"] = functools.update_wrapper(wrapped, module.forward, updated=())
+    """Have `wrapper` run in place of a module's forward, which it gets as its first argument.
+
+    It takes a plain function: with a `partial`, `torch.compile` would compile each of the equal blocks anew.
+    """
+    forward = module.forward
+    wrapped = functools.wraps(forward, assigned=("__doc__",), updated=())
+    vars(module)["forward"] = wrapped(lambda *args, **kwargs: wrapper(forward, *args, **kwargs))
 
 
 def refuse_double_backward(*gradients: Any) -> None:
