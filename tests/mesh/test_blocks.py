@@ -180,6 +180,17 @@ def test_each_chunk_of_a_loss_may_have_its_own_backward(rt):
     assert_same(gradients(model), gradients(reference))
 
 
+@ranks.case
+def test_equal_blocks_are_compiled_once(rt):
+    graphs, model = [], Headed().double()
+    for layer in model.body.layers:
+        layer.forward = torch.compile(layer.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    x, reference = regression(2).tensors[0], Headed().double()
+    reference.load_state_dict(model.state_dict())
+    assert_same(rt.prepare(model)(x), reference(x))
+    assert len(graphs) == 1
+
+
 class Writing(nn.Linear):
     def forward(self, x):
         with torch.no_grad():

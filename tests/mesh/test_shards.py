@@ -140,3 +140,15 @@ def test_a_number_that_is_read_from_a_weight_is_that_of_the_whole(rt):
         return [each.item() for each in (weight.sum(), weight.norm(), weight.abs().max(), (weight > 0.45).any())]
 
     assert numbers(rt.prepare(mlp(), plan=MLP)[0].weight) == pytest.approx(numbers(mlp()[0].weight))
+
+
+@ranks.case(each=MESHES)
+def test_a_model_that_is_first_called_in_inference_mode_trains_and_is_not_copied(rt):
+    model, reference, (x, y) = rt.prepare(mlp(), plan=MLP), mlp(), regression(2).tensors
+    with torch.inference_mode():
+        assert_same(model(x), reference(x))
+    rt.backward(plain_loss(model, x, y))
+    plain_loss(reference, x, y).backward()
+    assert_same(model[0].weight.grad.full_tensor(), reference[0].weight.grad)
+    with pytest.raises((core.CoreError, AssertionError), match=r"cannot be copied|does not support deepcopy"):
+        deepcopy(model)

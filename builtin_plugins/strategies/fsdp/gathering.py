@@ -15,17 +15,21 @@ import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp import order, shards, tensors
 
-Slots = Sequence[tuple[nn.Module, str]]  # where parameters are: each one's module, and its name there
-
 
 class Block:
     """Runs the steps of `fully_shard` around the calls of a module, of its submodules and of its methods.
 
-    `earlier_hooks` has the gradient hooks of the parameters that the shards have replaced.
+    `slots` has each sharded parameter's module, and its name there. `earlier_hooks` has the gradient hooks of the
+    parameters that the shards have replaced.
     """
 
     def __init__(
-        self, module: Any, root: nn.Module, slots: Slots, earlier_hooks: Sequence[Mapping[int, Any]], backward: Backward
+        self,
+        module: Any,
+        root: nn.Module,
+        slots: Sequence[tuple[nn.Module, str]],
+        earlier_hooks: Sequence[Mapping[int, Any]],
+        backward: Backward,
     ) -> None:
         self.module, self._root, self._slots, self._backward = module, root, slots, backward
         # From the first call on, `_weights` are the gathered ones.

@@ -88,7 +88,7 @@ class Fsdp(ProcessGroupStrategy):
         vars(block)[adoption.MARK] = gathering.Block(block, self._model, slots, hooks, self._backward)
         self._placed.update(block.parameters())
 
-    def _slots(self, block: nn.Module) -> gathering.Slots:
+    def _slots(self, block: nn.Module) -> list[tuple[nn.Module, str]]:
         """Find the parameters that this block shards. Those that `fully_shard` would refuse stay whole."""
         found = [
             (module, name, parameter)
@@ -123,10 +123,10 @@ class Fsdp(ProcessGroupStrategy):
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Choose the kernels for many tensors on a device, as torch does by itself only for its own classes."""
-        for group in optimizer.param_groups if self.device.type != "cpu" else ():
+        """Choose the kernels for many tensors, unless the script has chosen. Each operator on shards has a cost."""
+        for group in optimizer.param_groups:
             is_usual = isinstance(group.get("lr"), float) and not (group.get("fused") or group.get("differentiable"))
-            if is_usual and group.get("foreach", False) is None:
+            if is_usual and group.get("foreach", False) is None and any(map(self.local_shard, group["params"])):
                 group["foreach"] = True
 
     def backward(self, loss: Tensor, models: Sequence[nn.Module], kwargs: Mapping[str, Any]) -> Collection[nn.Module]:

@@ -53,8 +53,9 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     It takes a plain function: with a `partial`, `torch.compile` would compile each of the equal blocks anew.
     """
     forward = module.forward
-    wrapped = functools.wraps(forward, assigned=("__doc__",), updated=())
-    vars(module)["forward"] = wrapped(lambda *args, **kwargs: wrapper(forward, *args, **kwargs))
+    vars(module)["forward"] = functools.update_wrapper(
+        lambda *args, **kwargs: wrapper(forward, *args, **kwargs), forward, assigned=("__doc__",), updated=()
+    )
 
 
 def refuse_double_backward(*gradients: Any) -> None:
