@@ -48,10 +48,11 @@ class _Replaced(nn.Parameter):
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tree(lambda each: each.successor if type(each) is cls else each, (args, kwargs or {}))
         # The shard's class may have its own version of an attribute or a method, as of `grad` or `data`.
+        name = function.__name__
         if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
-            function = getattr(getattr(type(args[0]), descriptor.__name__), function.__name__)
-        elif getattr(Tensor, function.__name__, None) is function:
-            function = getattr(type(args[0]), function.__name__)
+            function = getattr(getattr(type(args[0]), descriptor.__name__), name)
+        elif function == getattr(Tensor, name, None):
+            function = getattr(type(args[0]), name)
         return function(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -182,11 +182,23 @@ def test_each_chunk_of_a_loss_may_have_its_own_backward(rt):
 
 @ranks.case
 def test_equal_blocks_are_compiled_once(rt):
-    graphs, model = [], Headed().double()
-    for layer in model.body.layers:
-        layer.forward = torch.compile(layer.forward, backend=lambda graph, _: graphs.append(graph) or graph)
-    x, reference = regression(2).tensors[0], Headed().double()
-    reference.load_state_dict(model.state_dict())
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.inner(x).tanh()
+
+    torch.manual_seed(0)
+    graphs, model = [], nn.Sequential(*(Layer() for _ in range(4))).double()
+    x, reference = regression(2).tensors[0].requires_grad_() * 1, deepcopy(model)
+    for layer in model:
+        layer.compile(backend=backend)
     assert_same(rt.prepare(model)(x), reference(x))
     assert len(graphs) == 1
 
