@@ -10,7 +10,7 @@ import attrs
 from attrs import define
 from torch import Tensor
 
-from core._distributed.shards import Shards
+from core._distributed.shards import Shards, gradients_of
 from core._training.counts import Count
 from core._utils.references import TensorMap
 
@@ -99,9 +99,12 @@ class States:
 
     def add_optimizer(self, number: int, parameters: Iterable[Tensor]) -> None:
         """Move an optimizer's parameters to its sets. A new set goes on from the one that they leave."""
-        for old, members in self.grouped(parameters).items():
-            optimizers = old.optimizers | {number}
-            new = self._sets.setdefault(optimizers, attrs.evolve(old, optimizers=optimizers))
+        sets = self.grouped(parameters)
+        for old, members in sets.items():
+            optimizers, earlier = old.optimizers | {number}, old
+            if not old.optimizers and not gradients_of(members):  # they have no history, and join the optimizer's
+                earlier = next((each for each in sets if each.optimizers), GradientSet())
+            new = self._sets.setdefault(optimizers, attrs.evolve(earlier, optimizers=optimizers))
             for parameter in members:
                 self.set_of[parameter] = new
 
