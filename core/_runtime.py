@@ -411,7 +411,8 @@ class Runtime:
             state: As for `save`. Objects that it leaves out are not loaded.
             back: 0 is the newest version, and 1 the one before it.
             missing_ok: Return `False` if there is no checkpoint yet. A store that cannot be reached is still an error.
-            strict: With `False`, a model may lack keys or have others. One warning lists them.
+            strict: With `False`, a model may lack keys or have others, and what else does not fit is let pass where
+                the message says so. A warning lists those.
             rename: From a stored key of a model to that model's key here, or to `None` to leave it out.
 
         Returns:

@@ -24,7 +24,7 @@ from core._checkpoint.stores import Store, open_store
 from core._checkpoint.transfers import Fetcher
 from core._checkpoint.values import decode
 from core._checkpoint.weights import Matching, materialise, plan_weights, read_weights
-from core._contracts.errors import CoreError, describe, suggest, warn
+from core._contracts.errors import CoreError, describe, log, suggest, warn
 from core._data.loader import check_resumable
 from core._distributed.objects import broadcast_object
 from core._model.placement import parameters_of
@@ -102,7 +102,6 @@ class _Loading:
         self._undo: list[tuple[Any, Any]] = []
         self._steps: list[Callable[[], Any]] = []
         self._random: Any = None
-        self._notices = matching.notices
 
     def plan(self, back: int, missing_ok: bool) -> str | None:
         """Returns a name for what it has found, or `None` for nothing."""
@@ -159,9 +158,10 @@ class _Loading:
         model = stored["model"][position if self._same_layout else 0]
         self._ranks = [each for each, label in zip(ranks, stored["model"], strict=True) if label == model]
         if len(self._ranks) < len(ranks) and not self._same_layout:
-            self._notices.append(
+            self._matching.require(
                 f"The ranks that wrote {self.store} each trained weights of their own, and this run has another "
-                "layout, so all its ranks go on from rank 0's."
+                "layout, so all its ranks would go on from rank 0's.",
+                "Resume on the same layout.",
             )
         own = self._own.get("model") if self._same_layout else None
         return {"entries": content["entries"] | own["entries"], "loss_scale": own["loss_scale"]} if own else {}
@@ -171,10 +171,7 @@ class _Loading:
         if stored and stored["name"] == strategy.name:
             state = decode(stored["state"], self._tensor, dict(strategy.state_dict()))
         elif stored:
-            self._notices.append(
-                f"{self.store} holds state of the strategy {stored['name']!r}, which {strategy.name!r} cannot use, so "
-                "this run goes on without it."
-            )
+            log("The strategy %r does not need the stored state of %r", strategy.name, stored["name"])
         self._steps.append(lambda: strategy.load_state_dict(state))
 
     def _plan_file(self, kinds: Mapping[str, str], weights: Mapping[str, Any], back: int) -> None:
@@ -228,9 +225,10 @@ class _Loading:
         optimizers.check_order(name, optimizers.names(optimizer, self._state), self._renamed(entry.get("names")))
         had_schedule = any("initial_lr" in group for group in stored.get("param_groups", ()))
         if had_schedule and not any("initial_lr" in group for group in optimizer.param_groups):
-            self._notices.append(
+            self._matching.require(
                 f"{name} had a scheduler when it was saved, and has none yet. One that is made later may start the "
-                "rate anew. Make the scheduler before load, and put it into the state."
+                "rate anew.",
+                "Make the scheduler before load, and put it into the state.",
             )
         if is_divided(optimizer):
             whole = materialise(stored)
@@ -313,7 +311,7 @@ class _Loading:
             step()
 
     def finish(self) -> None:
-        for notice in self._notices if self._comm.is_global_zero else ():
+        for notice in self._matching.notices if self._comm.is_global_zero else ():
             warn(notice)
         if self._random:
             self._parts.randomness.restore(self._random, self._has_own)

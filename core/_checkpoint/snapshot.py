@@ -17,7 +17,7 @@ from core._checkpoint.tensors import is_whole
 from core._checkpoint.values import encode
 from core._checkpoint.weights import first_numbers, weights_of
 from core._checkpoint.writer import Writer
-from core._contracts.errors import CoreError, warn
+from core._contracts.errors import CoreError
 from core._model.placement import parameters_of
 from core._model.view import unwrap
 from core._training.unused import record_of
@@ -62,8 +62,10 @@ class Snapshot:
         return self._encode(value, where, f"rank-{self._rank}/", lambda _: True)
 
     def _encode_entry(self, name: str, kind: str, state: Mapping[str, Any]) -> None:
-        if isinstance(state[name], DataLoader) and state[name] in self._parts.loaders.progress and not self._rank:
-            warn(f"{name} does not know how far its prepared loader has got. Save the loader that prepare returned.")
+        if isinstance(state[name], DataLoader) and state[name] in self._parts.loaders.progress:
+            raise CoreError(
+                f"{name} does not know how far its prepared loader has got. Save the one that prepare returned."
+            )
         parts, item = self._parts, state[name]
         shared, own = self._split(kind, item, state)
         is_trained = kind in ("model", "optimizer") or (isinstance(item, Tensor) and item.requires_grad)
@@ -108,13 +110,9 @@ class Snapshot:
         shared: dict[str, Any] = {
             "state": {key: each for key, each in weights.items() if not (skipped and is_frozen[key])}
         }
-        if (
-            skipped
-            and not self._rank
-            and len(skipped) == sum(isinstance(each, nn.Parameter) for each in weights.values())
-        ):
-            warn(
-                f"skip_frozen leaves out all weights of a {type(unwrap(model)).__name__}, since none needs gradients. "
+        if skipped and len(skipped) == sum(isinstance(each, nn.Parameter) for each in weights.values()):
+            raise CoreError(
+                f"skip_frozen would leave out all weights of a {type(unwrap(model)).__name__}, as none trains. "
                 "If it is a moving average, save it without skip_frozen, under a path of its own. Else leave it out."
             )
         if skipped:

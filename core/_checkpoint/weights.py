@@ -6,7 +6,7 @@ import io
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,12 @@ class Matching:
     rename: Callable[[str], str | None] | None
     notices: list[str]
 
+    def require(self, fact: str, cure: str) -> None:
+        """Stop at something that would keep the run from going on as it was saved, unless the script allows that."""
+        if self.strict:
+            raise CoreError(f"{fact} {cure} To go on all the same, give load strict=False.")
+        self.notices.append(fact)
+
     def key(self, stored: str) -> str | None:
         return self.rename(_plain(stored)) if self.rename else _plain(stored)
 
@@ -114,7 +120,11 @@ def plan_weights(
         stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
     sources = _match(name, live, stored, matching, skipped)
     kept = {key: each for key, each in live.items() if key not in sources and _plain(key) in skipped}
-    matching.notices.extend(_doubts(name, kept, skipped, shards))
+    if others := [key for key, each in kept.items() if not _starts_alike(each, skipped[_plain(key)], shards)]:
+        matching.require(
+            f"{name}'s {_some(others, 3)} were left out by skip_frozen, and had other values then.",
+            "Load the base weights first. What they learnt before they were frozen is not here.",
+        )
     copies, others = {}, {}
     for key, source in sources.items():
         target = live[key]
@@ -190,21 +200,9 @@ def first_numbers(weight: Tensor, shards: Shards) -> list[float]:
     return []
 
 
-def _doubts(name: str, kept: Mapping[str, Tensor], skipped: Mapping[str, list[float]], shards: Shards) -> Iterator[str]:
-    """About the weights that keep their values, since the save has left them out."""
-
-    def differs(key: str) -> bool:
-        pairs = zip(first_numbers(kept[key], shards), skipped[_plain(key)], strict=False)
-        return not all(math.isclose(*pair, rel_tol=0.02, abs_tol=1e-6) for pair in pairs)  # another dtype may round
-
-    cure = "Load the base weights first. What they learnt before they were frozen is not here."
-    if others := list(filter(differs, kept)):
-        yield f"{name}'s {_some(others, 3)} were left out by skip_frozen, and had other values then. {cure}"
-    elif thawed := [key for key, each in kept.items() if each.requires_grad]:
-        yield (
-            f"{name}'s {_some(thawed, 3)} are not frozen here, but were left out by skip_frozen, so they keep their "
-            f"present values. {cure}"
-        )
+def _starts_alike(weight: Tensor, stored: list[float], shards: Shards) -> bool:
+    pairs = zip(first_numbers(weight, shards), stored, strict=False)
+    return all(math.isclose(*pair, rel_tol=0.02, abs_tol=1e-6) for pair in pairs)  # another dtype may round
 
 
 def _some(keys: list[str], most: int) -> str:

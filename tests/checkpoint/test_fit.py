@@ -160,15 +160,17 @@ def test_many_numpy_keys_get_short_names(rt, tmp_path):
     assert (tmp_path / "manifest.json").stat().st_size < 4000 * 300
 
 
-def test_an_optimizer_in_another_order_is_refused_and_a_late_scheduler_is_named(rt, tmp_path):
+def test_an_optimizer_in_another_order_or_without_its_scheduler_is_refused(rt, tmp_path):
     model = rt.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
     optimizer = adamw([model[0].weight, model[1].weight])
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
     rt.save(tmp_path, {"optimizer": optimizer})
     with pytest.raises(core.CoreError, match=r"another order: number 0 is 1\.weight here, and 0\.weight there"):
         rt.load(tmp_path, {"optimizer": adamw([model[1].weight, model[0].weight])})
-    with pytest.warns(core.CoreWarning, match="Make the scheduler before load"):
-        rt.load(tmp_path, {"optimizer": adamw([model[0].weight, model[1].weight])})
+    with pytest.raises(core.CoreError, match="Make the scheduler before load"):
+        rt.load(tmp_path, state := {"optimizer": adamw([model[0].weight, model[1].weight])})
+    with pytest.warns(core.CoreWarning, match="had a scheduler"):
+        assert rt.load(tmp_path, state, strict=False)
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -247,15 +249,14 @@ def test_rename_does_not_leave_an_optimizers_state_with_other_weights(tmp_path):
             rt.load(tmp_path, state, rename=lambda key: str(1 - int(key[0])) + key[1:])
 
 
-def test_what_skip_frozen_may_lose_is_named(tmp_path):
+def test_what_skip_frozen_would_lose_is_refused(tmp_path):
     with core.Runtime(accelerator="cpu") as rt:
         model = rt.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).requires_grad_(False))
-        with pytest.warns(core.CoreWarning, match="leaves out all weights of a Sequential"):
+        with pytest.raises(core.CoreError, match="would leave out all weights of a Sequential"):
             rt.save(tmp_path, {"model": model}, skip_frozen=True)
         model[1].requires_grad_()
         rt.save(tmp_path, {"model": model}, skip_frozen=True)
-        with pytest.warns(core.CoreWarning, match=r"0.weight, 0.bias are not frozen here"):
-            rt.load(tmp_path, {"model": model.requires_grad_()})
+        assert rt.load(tmp_path, {"model": model.requires_grad_()})  # the same base, which now trains
 
 
 def test_skip_frozen_notices_another_base_but_not_another_dtype(tmp_path):
@@ -266,7 +267,7 @@ def test_skip_frozen_notices_another_base_but_not_another_dtype(tmp_path):
     with core.Runtime(accelerator="cpu") as rt, told() as messages:
         rt.save(tmp_path, {"model": rt.prepare(adapted(0))}, skip_frozen=True)
         rt.load(tmp_path, {"model": rt.prepare(adapted(0).bfloat16())})
-        with pytest.warns(core.CoreWarning, match="0.weight, 0.bias were left out by skip_frozen, and had other"):
+        with pytest.raises(core.CoreError, match=r"0.weight, 0.bias were left out by skip_frozen, and had other"):
             rt.load(tmp_path, {"model": rt.prepare(adapted(1))})
     assert not messages
 

@@ -118,7 +118,7 @@ def test_a_strategy_may_reduce_gradients_and_keep_state(rt):
         with core.Runtime(strategy="ddp") as other, told() as messages:
             other.load(folder, state)
             other.save(folder, state)
-        assert ["state of the strategy 'counting'" in each for each in messages] == [True] * rt.is_global_zero
+        assert not messages
         rt.load(folder, state)
         assert rt.strategy.calls == -1
 
@@ -142,7 +142,9 @@ def test_ranks_may_train_several_models_and_a_checkpoint_holds_each(rt):
         rt.load(f"{folder}/later", {"model": model})
         assert_same(model.state_dict(), reference.state_dict())
         with core.Runtime(strategy="ddp") as other, told() as messages:
-            other.load(f"{folder}/later", {"model": model})
+            with pytest.raises(core.CoreError, match=r"go on from rank 0's.*strict=False"):
+                other.load(f"{folder}/later", {"model": model})
+            other.load(f"{folder}/later", {"model": model}, strict=False)
     assert ["go on from rank 0's" in each for each in messages] == [True] * rt.is_global_zero
     assert_same(model.state_dict(), rt.broadcast(reference.state_dict()))
 
