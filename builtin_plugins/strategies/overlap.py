@@ -75,7 +75,7 @@ class Overlap:
         return self._is_asked_for or sum(each.numel() * each.element_size() for each in self._parameters) > BUCKET_BYTES
 
     def _suits(self, loss: Tensor) -> bool:
-        """Whether every rank's graph does."""
+        """Tell whether DDP can reduce every rank's graph."""
         nodes, waiting = set(), [loss.grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and node not in nodes:

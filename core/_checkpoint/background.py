@@ -58,7 +58,10 @@ class Background(Future[None]):
         super().result()
 
     def share_problems(self, comm: Communicator) -> None:
-        """A collective. A rank that has lost the store cannot say so through it, and would leave the others waiting."""
+        """Tell the other ranks of a failure.
+
+        It is a collective, since a rank that has lost the store cannot say so there.
+        """
         for stage in (self._is_written, self._is_written if self._rank else self._is_through):
             stage.wait()
             if problem := next(filter(None, gather_objects(comm, self._problem)), None):
@@ -76,7 +79,7 @@ class Background(Future[None]):
             raise error
 
     def hurry(self) -> None:
-        """After an exception the other ranks may be gone, so it does not wait long for them."""
+        """Shorten the wait for the other ranks, which may be gone after an exception."""
         self._patience = min(self._patience, _SECONDS_AFTER_A_FAILURE)
 
     def finish_soon(self) -> None:
@@ -91,7 +94,7 @@ class Background(Future[None]):
             self._is_through.wait()
 
     def _stop(self, sign: int, frame: Any) -> None:
-        """A signal that would end the process does so once the save is through."""
+        """Let a signal end the process, but only once the save is through."""
         if signal.getsignal(sign) == self._stop:  # else `should_stop` has taken over, and calls the earlier handler
             self.wait_in_own_process()
             if self._problem and not self._is_reported and os.getpid() == self._process:
@@ -137,7 +140,7 @@ class Background(Future[None]):
                 self._draft.store.write(name, [json.dumps(receipt).encode()], is_synced=False)
 
     def _poll(self, is_ready: Callable[[Listing], object], what: str) -> Listing:
-        """Until the data folder's files are as wanted, or rank 0 is no longer at work there."""
+        """Wait until the data folder's files are as wanted, or rank 0 is no longer at work there."""
         started, pause = time.monotonic(), 0.005
         while True:
             with self._draft.store.explaining():
@@ -182,13 +185,13 @@ def _receipt(rank: int) -> str:
 
 
 def _stop_signals() -> Collection[signal.Signals]:
-    """Only the main thread may set a handler."""
+    """Return the signals that end a job, or none outside the main thread, which alone may set a handler."""
     return STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
 
 
 @functools.cache
 def _unfinished() -> WeakSet[Background]:
-    """The saves that Python waits for when a script ends without `close`, while a store's driver still has threads."""
+    """Return the saves that Python waits for when a script ends without `close`, while a store's driver has threads."""
     saves = WeakSet[Background]()
 
     def wait() -> None:

@@ -65,7 +65,7 @@ class Draft:
         return draft
 
     def check_seen(self) -> None:
-        """On the other ranks."""
+        """Stop if this rank does not see the folder that rank 0 has made."""
         with self.store.explaining():
             if UNDER_WAY not in self.store.listing(self.folder):
                 raise CoreError(
@@ -98,7 +98,10 @@ class Draft:
             self._knows_top = True
 
     def _adopt(self, top: Content) -> None:
-        """Format 1 has no manifest in its data folder. A version that is being removed has lost it."""
+        """Copy the top manifest into its data folder, which in format 1 has none.
+
+        Skip a version that is being removed.
+        """
         if not any(order_of(each) > order_of(top) for each in survey(self.target)[0]):
             data = self.target.read(MANIFEST)
             if top["folder"].encode() in data[:200]:
@@ -129,7 +132,7 @@ class Draft:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Around writing into its folder, which was there."""
+        """Explain the errors of writing into the data folder. If that has vanished, another job has removed it."""
         with self.store.explaining():
             try:
                 yield
@@ -185,7 +188,10 @@ class Draft:
                 self.target.remove([f"{each['folder']}/{MANIFEST}", each["folder"]])
 
     def abandon(self, reason: str | None = None) -> None:
-        """A `reason` is left for ranks that are watching the folder, which then goes with the next save."""
+        """Remove what this save has written.
+
+        A `reason` is left for the ranks that watch the folder, until the next save.
+        """
         store, folder = self.store, self.folder
         with contextlib.suppress(Exception):  # the store may be what has failed
             if reason is None and self.is_first:

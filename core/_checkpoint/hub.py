@@ -98,7 +98,7 @@ def read_files(store: Store, sizes: Mapping[str, int], fetcher: Fetcher) -> dict
 
 
 def read_folder(store: Store, fetcher: Fetcher) -> dict[str, Stored] | None:
-    """`None` if the folder is not in this layout."""
+    """Find the weights in a folder, or return `None` if it is not in this layout."""
     with store.explaining():
         listing = store.listing()
         index = store.read(INDEX) if INDEX in listing and WEIGHTS not in listing else None
@@ -117,7 +117,7 @@ def read_folder(store: Store, fetcher: Fetcher) -> dict[str, Stored] | None:
 
 
 def file_chunks(weights: Mapping[str, Stored], read: Callable[[Stored], Tensor]) -> Iterator[bytes | memoryview]:
-    """The bytes of a safetensors file."""
+    """Yield the bytes of a safetensors file."""
     codes, header, offset = {dtype: code for code, dtype in _DTYPES.items()}, {}, 0
     ordered = sorted(weights.items(), key=lambda each: -each[1].dtype.itemsize)  # so that each is aligned
     for key, stored in ordered:
@@ -138,7 +138,7 @@ def size_of(stored: Stored) -> int:
 
 
 def in_files(weights: Mapping[str, Stored], file_bytes: int) -> tuple[dict[str, dict[str, Stored]], bytes | None]:
-    """Each file's tensors, and the index if there are several."""
+    """Share the tensors out among files. Also returns their index, if there are several."""
     groups: list[dict[str, Stored]] = [{}]
     size = 0
     for key, stored in weights.items():
@@ -155,7 +155,7 @@ def in_files(weights: Mapping[str, Stored], file_bytes: int) -> tuple[dict[str, 
 
 
 def config_of(model: nn.Module) -> str | None:
-    """The `config.json` of a transformers model. `from_pretrained` takes the dtype from it, and pipelines the class."""
+    """Return the `config.json` of a transformers model, with the dtype and the class that `from_pretrained` needs."""
     config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_json_string"):
         return None

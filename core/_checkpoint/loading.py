@@ -104,7 +104,7 @@ class _Loading:
         self._random: Any = None
 
     def plan(self, back: int, missing_ok: bool) -> str | None:
-        """Returns a name for what it has found, or `None` for nothing."""
+        """Read and check the checkpoint. Returns a name for what it has found, or `None` for nothing."""
         kinds, store = kinds_of(self._state), self.store
         if not isinstance(self._state, MutableMapping):
             raise CoreError("The state has to be a dict, so that plain values can be put into it.")
@@ -248,7 +248,10 @@ class _Loading:
         self._steps.append(optimizers.plan_gradients(optimizer, unused, is_local))
 
     def _renamed(self, names: list[str | None] | None) -> list[str | None] | None:
-        """A parameter's name starts with that of its model, if the state holds that."""
+        """Apply `rename` to the stored names of parameters.
+
+        A name starts with that of its model, if the state holds that.
+        """
 
         def renamed(name: str | None) -> str | None:
             prefix = next((f"{each}." for each in self._state if name and name.startswith(f"{each}.")), "")
@@ -258,7 +261,7 @@ class _Loading:
         return names and list(map(renamed, names))
 
     def _plan_generator(self, generator: Any, state: Any) -> None:
-        """A rank that the saving run did not have keeps its own stream, and so does another kind of device."""
+        """Plan to restore a generator, except on a rank that is new, or on another kind of device."""
         if isinstance(state, Tensor) != isinstance(generator, torch.Generator):
             raise CoreError("It holds the state of another library's Generator. Pass the same kind as to save.")
         if self._has_own and (not isinstance(state, Tensor) or state.shape == generator.get_state().shape):
@@ -269,7 +272,7 @@ class _Loading:
         self._steps.append(lambda: self._state.__setitem__(name, value))
 
     def _keeping_parameters(self, where: str, item: Any, value: Any) -> Any:
-        """A model or an optimizer holds these very tensors, so at any depth they are filled in place."""
+        """Plan to fill trainable tensors in place, at any depth, since models and optimizers hold those objects."""
         if isinstance(item, nn.Parameter) or (isinstance(item, Tensor) and item.requires_grad and item.is_leaf):
             if not isinstance(value, Tensor) or value.shape != item.shape:
                 raise CoreError(f"It holds no tensor of shape {tuple(item.shape)} under {where!r}, as the state does.")
@@ -293,7 +296,7 @@ class _Loading:
             gradients.loss_scale.restore(scale["value"], scale["clean_steps"])
 
     def load_objects(self) -> None:
-        """These go first, because only they know whether their state fits."""
+        """Load the user's own objects. They go first, because only they know whether their state fits."""
         for name, item, state in self._objects:
             self._undo.append((item, _snapshot(item.state_dict())))
             try:
@@ -321,7 +324,7 @@ class _Loading:
 
 
 def _snapshot(state: Any) -> Any:
-    """A copy that shares functions: copying a bound method would copy its object."""
+    """Copy a state, but not its functions: copying a bound method would copy its object."""
     if type(state) is dict:
         return {key: value if callable(value) else _snapshot(value) for key, value in state.items()}
     return state.detach().clone() if isinstance(state, Tensor) else copy.deepcopy(state)

@@ -33,7 +33,7 @@ def sealed(content: Content) -> bytes:
 
 
 def read_manifest(store: Store, folder: str = "") -> Content | None:
-    """Its content, with the `version` of its format. `None` if there is none."""
+    """Return a manifest's content with the `version` of its format, or `None` if there is no manifest."""
     name = f"{folder}/{MANIFEST}".lstrip("/")
     with store.explaining():
         try:
@@ -57,12 +57,12 @@ def read_manifest(store: Store, folder: str = "") -> Content | None:
 
 
 def order_of(content: Content) -> tuple[int, str]:
-    """Two jobs may give their saves one number."""
+    """Return the key that sorts versions. The folder breaks the tie where two jobs gave their saves one number."""
     return content["number"], content["folder"]
 
 
 def survey(store: Store) -> tuple[list[Content], list[str]]:
-    """The complete data folders, newest first, and the names of the others."""
+    """Return the complete data folders, newest first, and the names of the others."""
     complete, others = [], []
     with store.explaining():
         folders = [name for name, size in store.listing().items() if size is None and DATA.fullmatch(name)]

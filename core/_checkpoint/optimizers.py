@@ -36,7 +36,7 @@ def _made(tree: Any) -> Any:
 
 
 def _beside(parameter: Tensor, value: Any, dtype: torch.dtype | None, shards: Shards) -> Any:
-    """A stored tensor on the parameter's device, and sharded as that is."""
+    """Plan to put a stored tensor on the parameter's device, sharded as that is."""
     if not isinstance(value, Stored):
         return value.to(parameter.device, dtype) if isinstance(value, Tensor) else value
     dtype, alike = dtype or value.dtype, value.shape == tuple(parameter.shape)
@@ -59,7 +59,7 @@ class Optimizers:
         return [[[list(each.shape), each.dtype] for each in group["params"]] for group in optimizer.param_groups]
 
     def names(self, optimizer: Optimizer, state: Mapping[str, Any]) -> list[str | None]:
-        """Of its parameters, by the models of the state, or else by the prepared ones."""
+        """Name the optimizer's parameters, by the models of the state or else by the prepared ones."""
         models = [(name, each) for name, each in state.items() if isinstance(each, nn.Module)]
         found: dict[int, str] = {}
         for name, model in (*sorted(models, key=lambda each: each[0]), *(("", each) for each in self._parts.models)):
@@ -68,7 +68,7 @@ class Optimizers:
         return [found.get(id(each)) for each in parameters_of(optimizer)]
 
     def check_order(self, name: str, ours: list[str | None], theirs: list[str | None] | None) -> None:
-        """torch matches the states by position, so two parameters of one shape could swap theirs."""
+        """Stop if the parameters are in another order: torch matches states by position, so two could swap theirs."""
         if theirs and ours != theirs and Counter(ours) == Counter(theirs):
             at = next(at for at, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
             raise CoreError(
@@ -77,7 +77,10 @@ class Optimizers:
             )
 
     def placed(self, tree: Any, parameters: list[Tensor], owner: Tensor | None = None) -> Any:
-        """The state of an optimizer that wraps another. What is under a parameter's number is sharded as that is."""
+        """Read the state of an optimizer that wraps another.
+
+        What is under a parameter's number is sharded as that is.
+        """
         if type(tree) in (dict, OrderedDict, defaultdict):
             owners = {key: parameters[key] for key in tree if type(key) is int and 0 <= key < len(parameters)}
             result = copy.copy(tree)
@@ -134,7 +137,10 @@ class Optimizers:
     def plan_gradients(
         self, optimizer: Optimizer, stored: Mapping[str, Any] | None, is_local: bool
     ) -> Callable[[], None]:
-        """`is_local` says that they are this rank's own, and have not been reduced."""
+        """Return the function that loads unused gradients.
+
+        With `is_local` they are this rank's own, and not reduced.
+        """
         parameters, shards = parameters_of(optimizer), self._shards
         later = {
             part: {at: _beside(parameters[at], each, parameters[at].dtype, shards) for at, each in stored[part].items()}
@@ -152,7 +158,7 @@ class Optimizers:
 
 
 def averaged(ranks: Sequence[Mapping[str, Any] | None], size: int) -> dict[str, Any] | None:
-    """What the ranks' own gradients would have been reduced to, for a run with another number of ranks.
+    """Reduce the gradients that each rank has stored, for a run with another number of ranks.
 
     `size` is the number of the optimizer's parameters.
     """
@@ -191,7 +197,7 @@ def _state_of(record: Mapping[str, Any], position: int) -> Mapping[str, Any]:
 
 
 def _shared(states: Sequence[Mapping[str, Any]], ranks: int) -> dict[str, Any]:
-    """A parameter's state once the ranks have added up their counts."""
+    """Return a parameter's state once the ranks have added up their counts."""
     counts = [each["counts"] for each in states if each["counts"]]
     total = sum(each["shared"] + each["local"] * ranks for each in counts) // ranks
     return {"scale": states[0]["scale"], "counts": {**counts[0], "shared": total, "local": 0} if counts else None}
@@ -215,5 +221,5 @@ def _check_shapes(name: str, ours: list[list[Any]], theirs: list[list[Any]]) -> 
 
 
 def is_divided(optimizer: Any) -> bool:
-    """Each rank has the state of some parameters, as with torch's `ZeroRedundancyOptimizer`."""
+    """Tell whether each rank has the state of only some parameters, as with torch's `ZeroRedundancyOptimizer`."""
     return isinstance(optimizer, Optimizer) and hasattr(optimizer, "consolidate_state_dict")

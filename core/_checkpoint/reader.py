@@ -33,7 +33,7 @@ def open_tensors(store: Store, content: Mapping[str, Any], fetcher: Fetcher) -> 
 
 @contextmanager
 def malformed(store: Store) -> Iterator[None]:
-    """Around reading a manifest whose checksum is right, and which something else may have written."""
+    """Explain the errors of reading a manifest whose checksum is right, but which something else may have written."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -41,7 +41,7 @@ def malformed(store: Store) -> Iterator[None]:
 
 
 def damage_of(store: Store, content: Mapping[str, Any], title: str, fully: bool = True) -> str | None:
-    """What is wrong with a version, if anything. Unless it is read `fully`, only its files' sizes are looked at."""
+    """Say what is wrong with a version, if anything. Unless it is read `fully`, only its files' sizes are checked."""
     try:
         with malformed(store), Fetcher(store.threads) as fetcher:
             reader = open_tensors(store, content, fetcher)

@@ -31,7 +31,7 @@ class Saver:
         self._buffer: torch.Tensor | None = None
 
     def wait(self) -> None:
-        """For a save in the background, whose failure is raised on all ranks. It is a collective."""
+        """Wait for a save in the background, and raise its failure on all ranks. It is a collective."""
         if (running := self._running) is not None:
             self._running = None
             running.share_problems(self._parts.comm)
@@ -43,7 +43,7 @@ class Saver:
             running.finish() if clean else running.finish_soon()
 
     def close_at_exit(self) -> None:
-        """Python would print an exception from here, and exit with 0."""
+        """Finish a save at exit, and end with code 1 if it fails. Python would print the exception and exit with 0."""
         try:
             self.close(clean=True)
         except CoreError as error:
@@ -105,7 +105,7 @@ class Saver:
         parts.together(failure, lambda: draft.commit(snapshot.content(receipts), keep) if is_first else None)
 
     def _copy(self, snapshot: Snapshot, draft: Draft) -> None:
-        """Into a buffer that is kept, since the system takes longer to hand out new memory than to copy."""
+        """Copy the state into a buffer that is kept, since getting new memory takes longer than copying."""
         if self._parts.comm.rank:
             draft.check_seen()
         accelerator, size = self._parts.comm.strategy.accelerator, snapshot.writer.size

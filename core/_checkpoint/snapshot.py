@@ -30,7 +30,7 @@ class Snapshot:
     def __init__(
         self, parts: Parts, state: Mapping[str, Any], is_local: bool, is_within_step: bool, skip_frozen: bool
     ) -> None:
-        """`is_local` says that the gradients are each rank's own. Within a step, the buffers are too."""
+        """Encode the state. With `is_local` the gradients are each rank's own, and within a step the buffers are."""
         self._has_own_buffers = is_within_step or not parts.comm.strategy.syncs_buffers
         self._parts, self._rank, self._is_local, self._skip_frozen = parts, parts.comm.rank, is_local, skip_frozen
         self.writer = Writer(parts.models.shards, self._rank, parts.comm.strategy.accelerator.lazy)
@@ -87,7 +87,7 @@ class Snapshot:
             self._own["entries"][name] = self._encode_own(own, name)
 
     def _split(self, kind: str, item: Any, state: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        """What is stored once, and what for each rank."""
+        """Split an entry into what is stored once and what is stored for each rank."""
         parts = self._parts
         if kind == "model":
             return self._split_model(item)
@@ -124,7 +124,7 @@ class Snapshot:
         return shared, own or None if self._has_own_buffers else None
 
     def receipt(self) -> dict[str, Any]:
-        """For rank 0, once this rank has written its files."""
+        """Describe this rank's written files and records, for rank 0."""
         return {"own": self._own, "files": self.writer.files, "tensors": self.writer.tensors}
 
     def content(self, receipts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Store:
         raise NotImplementedError
 
     def size(self) -> int:
-        """If it is a file, whose name is `""`."""
+        """Return the size of the store's own path, if that is a file."""
         raise NotImplementedError
 
     def listing(self, folder: str = "") -> Listing:
@@ -70,10 +70,10 @@ class Store:
         raise NotImplementedError
 
     def make_parent(self) -> None:
-        """Of the store's own path, which is to be a file."""
+        """Make the folder above the store's own path, which is to be a file."""
 
     def creating(self, name: str, is_synced: bool = True) -> contextlib.AbstractContextManager[Any]:
-        """A file to write to. It appears whole, or stays as it was. If it `is_synced`, it outlasts a power cut."""
+        """Open a file to write to. It appears whole, or stays as it was. If it `is_synced`, it outlasts a power cut."""
         raise NotImplementedError
 
     def write(self, name: str, chunks: Iterable[Any], is_synced: bool = True) -> None:
@@ -89,14 +89,14 @@ class Store:
         raise NotImplementedError
 
     def check_reachable(self) -> None:
-        """Before nothing at this path is taken to mean that there is no checkpoint."""
+        """Stop if the store cannot be reached, so that an empty path is not taken for a missing checkpoint."""
 
     def cure(self, error: Exception) -> str:
         raise NotImplementedError
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Around calls of this store, and nothing else. Each driver has errors of its own."""
+        """Turn the driver's errors into ours, with a cure. Use it around calls of this store, and nothing else."""
         try:
             yield
         except CoreError:
@@ -129,7 +129,10 @@ class Folder(Store):
         return (self.path / name).read_bytes()
 
     def read_range(self, name: str, offset: int, size: int) -> Bytes:
-        """Python's own mmap would keep a descriptor open, and there may be a file from each of thousands of ranks."""
+        """Map the file with torch.
+
+        Python's mmap keeps a descriptor open, and thousands of ranks may each have a file.
+        """
         import torch
 
         if name not in self._mapped:
@@ -200,7 +203,7 @@ class _Remote(Store):
         self._has_buckets = hasattr(self._fs, "split_path")
 
     def _at(self, name: str) -> str:
-        """Another rank or job may have changed it, so nothing comes from the driver's cache."""
+        """Return a name's full path, and drop the driver's cache, since another rank or job may have changed it."""
         self._fs.invalidate_cache()
         return f"{self._root.rstrip('/')}/{name}".rstrip("/")
 
@@ -232,7 +235,7 @@ class _Remote(Store):
         return numpy.frombuffer(bytearray(data), numpy.uint8)
 
     def make_folder(self, name: str) -> None:
-        """A store of buckets has no folders, and its driver would make the bucket."""
+        """Make a folder, except in a store of buckets, which has none and whose driver would make the bucket."""
         if not self._has_buckets:
             self._fs.makedirs(self._at(name), exist_ok=True)
 
@@ -269,7 +272,7 @@ class _Remote(Store):
                     self._remove_file(self._at(name))
 
     def _remove_file(self, path: str) -> None:
-        """The drivers' `rm` would take a `*` or a `[` in it for a pattern."""
+        """Remove one file by its exact name. The drivers' `rm` would take a `*` or a `[` in it for a pattern."""
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(path)
 

@@ -40,7 +40,7 @@ def overlap(one: Extent, other: Extent) -> Extent | None:
 
 
 def is_whole(record: Mapping[str, Any]) -> bool:
-    """Its parts cover it exactly. They do if their corners, with alternating signs, cancel out but for its own."""
+    """Tell whether the parts cover it exactly: their corners, with alternating signs, then leave only its own."""
     shape, parts = record["shape"], record["parts"]
     if not math.prod(shape):
         return not parts
@@ -59,7 +59,7 @@ def is_whole(record: Mapping[str, Any]) -> bool:
 
 class Source(Protocol):
     def boxes(self, stored: Stored, wanted: Sequence[Extent]) -> Iterable[Piece]:
-        """The stored boxes that overlap any of the `wanted`, checked."""
+        """Fetch and check the stored boxes that overlap any of the `wanted`."""
 
 
 @frozen
@@ -73,7 +73,7 @@ class Stored:
     source: Source | Tensor = field(default=None, eq=False, repr=False)
 
     def read(self, like: Tensor | None = None, shards: Shards | None = None) -> Pieces:
-        """What this rank needs for a tensor that is sharded as `like` is. Without one, all of it."""
+        """Fetch what this rank needs for a tensor that is sharded as `like` is, or without one all of it."""
         origin = (0,) * len(self.shape)
         if isinstance(self.source, Tensor):
             return Pieces([(self.source, origin)], shards)
@@ -110,7 +110,7 @@ def _within(box: Tensor, start: Sequence[int], part: Extent) -> Tensor:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Without a copy, if it is contiguous and on the CPU."""
+    """Return a tensor's bytes, without a copy if it is contiguous and on the CPU."""
     flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
 

@@ -16,7 +16,7 @@ DELAY = 2.0  # seconds before a bar appears
 
 @contextmanager
 def progress(title: str | None, size: int) -> Iterator[Callable[[int], object]]:
-    """Yields the function that counts bytes. Only a terminal gets a bar, and only with a `title`."""
+    """Show a progress bar, on a terminal and with a `title` only. Yields the function that counts bytes."""
     if title is None or not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return

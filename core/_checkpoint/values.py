@@ -29,7 +29,10 @@ _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS | _NAMESPACES).items
 
 
 def encode(value: Any, where: str, store: Callable[[str, Tensor], str]) -> Any:
-    """`store` takes a tensor and returns its key. `where` names the value, in keys and in errors."""
+    """Turn a value into JSON.
+
+    `store` takes a tensor and returns its key. `where` names the value in keys and errors.
+    """
 
     def items(values: Any) -> list[Any]:
         return [encode(each, f"{where}/{at}", store) for at, each in enumerate(values)]
@@ -88,7 +91,10 @@ def _encode_tensor(tensor: Tensor, where: str, store: Callable[[str, Tensor], st
 
 
 def decode(node: Any, fetch: Callable[[str, bool, Any], Any], like: Any = None) -> Any:
-    """`fetch` gets a tensor's key, whether it was on a device, and what stands in its place in `like`."""
+    """Rebuild a value from JSON.
+
+    `fetch` gets a tensor's key, whether it was on a device, and its counterpart in `like`.
+    """
 
     def items(nodes: list[Any]) -> list[Any]:
         likes = list(like) if isinstance(like, list | tuple) and len(like) == len(nodes) else [None] * len(nodes)

@@ -26,17 +26,17 @@ from core._utils.trees import map_tree
 
 
 def _plain(key: str) -> str:
-    """Without the level that `torch.compile` adds."""
+    """Remove the level that `torch.compile` adds to a key."""
     return ".".join(part for part in key.split(".") if part != compat.COMPILED_MODULE)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    """Its `state_dict`, with the tensors themselves, so that ties show."""
+    """Return the model's `state_dict` with the tensors themselves, so that ties show."""
     return {_plain(key): value for key, value in unwrap(model).state_dict(keep_vars=True).items()}
 
 
 def read_weights(store: Store, fetcher: Fetcher) -> dict[str, Any]:
-    """A `.safetensors` file, or one of `torch.save`, whose loader is told to run no code."""
+    """Read a `.safetensors` file, or one of `torch.save`, whose loader is told to run no code."""
     path = store.shown("")
     with store.explaining():
         size = store.size()
@@ -156,7 +156,7 @@ def _is_weight(key: str, value: Any) -> bool:
 
 
 def _grows(model: nn.Module, key: str, target: Tensor, source: Stored) -> bool:
-    """A buffer that is a placeholder until the first forward, whose module resizes it when it loads."""
+    """Tell whether a buffer is a placeholder until the first forward, which its module resizes when it loads."""
     if source.shape == tuple(target.shape) or target.numel() > 1 or isinstance(target, nn.Parameter):
         return False
     return compat.loads_in_its_own_way(model.get_submodule(key.rpartition(".")[0]))
@@ -169,7 +169,7 @@ def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
 def _match(
     name: str, live: Mapping[str, Any], stored: Mapping[str, Any], matching: Matching, skipped: Collection[str]
 ) -> dict[str, Any]:
-    """What is stored for each key. Of tied weights one is enough, and all have to be equal."""
+    """Find what is stored for each key. Of tied weights one is enough, and all have to be equal."""
     tied: dict[int, str] = {}
     for key, value in live.items():
         if isinstance(value, Tensor) and _plain(key) in stored:
@@ -192,7 +192,7 @@ def _match(
 
 
 def first_numbers(weight: Tensor, shards: Shards) -> list[float]:
-    """Up to four from its start, if this rank holds them. They tell one base model from another, on any layout."""
+    """Return up to four numbers from a weight's start, if this rank holds them. They tell base models apart."""
     for local, start in shards.boxes(weight):
         is_plain = type(local) in (Tensor, nn.Parameter) and _is_dense(local) and local.is_floating_point()
         if is_plain and local.numel() and not local.is_meta and not any(start):

@@ -47,7 +47,7 @@ class Writer:
         self.files: dict[str, dict[str, Any]] = {}
 
     def add(self, prefix: str, key: str, tensor: Tensor, holds: bool) -> str:
-        """Returns the key that it is stored under. This rank `holds` a whole tensor if its copy may be stored."""
+        """Add a tensor, and return its key. This rank `holds` a whole tensor if its copy may be stored."""
         if (id(tensor), prefix) in self._keys:  # tied weights
             return self._keys[id(tensor), prefix][0]
         key = (prefix + key).encode(errors="backslashreplace").decode()
@@ -62,11 +62,14 @@ class Writer:
         return key
 
     def holdings(self) -> bytes:
-        """For the other ranks: which boxes this one could write."""
+        """Tell the other ranks which boxes this one could write."""
         return array("q", sorted(each.identity for each in self._held)).tobytes()
 
     def _share(self, holdings: Sequence[bytes]) -> Iterator[tuple[_Held, range]]:
-        """This rank's rows. The boxes that the same ranks hold are laid end to end, and cut into equal lengths."""
+        """Choose this rank's rows.
+
+        The boxes that the same ranks hold are laid end to end, and cut into equal lengths.
+        """
         alike: dict[bytes, list[int]] = {}
         for rank, each in enumerate(holdings):
             alike.setdefault(each, []).append(rank)
@@ -117,7 +120,7 @@ class Writer:
 
     @torch.no_grad()
     def copy_into(self, buffer: Tensor) -> None:
-        """From now on the tensors may change. A device may still be copying when this returns."""
+        """Copy the parts into `buffer`, after which the tensors may change. A device may still be copying on return."""
         for name, parts in self._contents.items():
             for at, (record, part) in enumerate(parts):
                 copy = buffer[record["offset"] :][: part.nbytes].view(part.dtype).view(part.shape)
@@ -125,7 +128,7 @@ class Writer:
             buffer = buffer[_aligned(self.files[name]["bytes"]) :]
 
     def write(self, store: Store, folder: str, advance: Callable[[int], object]) -> None:
-        """Each file is hashed and written by a thread, straight from the tensors' memory."""
+        """Hash and write each file in a thread, straight from the tensors' memory."""
 
         def chunks(name: str) -> Iterator[memoryview]:
             for record, part in self._contents.pop(name):

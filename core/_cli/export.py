@@ -101,7 +101,7 @@ def _write_file(target: Store, weights: Mapping[str, Any], read: Read, suffix: s
 def _write_folder(
     target: Store, weights: Mapping[str, Stored], read: Read, file_bytes: int, old: list[str], config: str | None
 ) -> None:
-    """The index comes last, so a folder with one is whole."""
+    """Write the weights to a folder. The index comes last, so a folder with one is whole."""
     files, index = hub.in_files(weights, file_bytes)
     target.make_folder("")
     target.remove([hub.INDEX] * (hub.INDEX in old))

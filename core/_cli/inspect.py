@@ -51,7 +51,7 @@ def _describe(store: Store, content: Content, back: int, verify: bool) -> dict[s
 
 
 def _keys(node: Any) -> Iterator[str]:
-    """Of the tensors in an encoded value."""
+    """Find the keys of the tensors in an encoded value."""
     for tag, inner in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
         yield from [inner] if tag in ("tensor", "device_tensor") else inner[2:] if tag == "numpy" else _keys(inner)
 

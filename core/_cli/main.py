@@ -120,7 +120,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _open_closed_streams() -> None:
-    """As after `<&-`. The next file that is opened would otherwise become that stream."""
+    """Reopen a stream that was closed, as by `<&-`. The next file that is opened would otherwise become that stream."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)

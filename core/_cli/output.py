@@ -13,7 +13,7 @@ BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "31", "32", "33"
 
 @contextmanager
 def reserved_stdout() -> Iterator[TextIO]:
-    """The real stdout. From here on, whatever a plugin or its C library prints goes to stderr, also at exit."""
+    """Yield the real stdout. From here on, what a plugin or its C library prints goes to stderr, also at exit."""
     sys.stdout.flush()
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream:
         os.dup2(2, 1)

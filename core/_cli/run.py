@@ -60,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _job_options(given: Mapping[str, Any], written: Callable[[str, str], str]) -> dict[str, Any]:
-    """The fields of `Job` that were given. `written` spells one as the user did, for the error."""
+    """Parse the fields of `Job` that were given. `written` spells one as the user did, for the error."""
     options: dict[str, Any] = {}
 
     def invalid(name: str, cure: str) -> UsageError:

@@ -24,7 +24,7 @@ class Default(NamedTuple):
 
 
 def torchrun_defaults(environ: Mapping[str, str]) -> tuple[dict[str, Default], list[str]]:
-    """By the name of our flag, what the variables say. Also returns a warning for those that we have no flag for."""
+    """Read the variables, by the names of our flags. Also returns a warning for those that we have no flag for."""
     variables = {name: text for name, value in environ.items() if name.startswith("PET_") and (text := value.strip())}
     found = {_FLAGS[name]: Default(text, f"{name}={text}") for name, text in variables.items() if name in _FLAGS}
     if "devices" in found and found["devices"].value.lower() in ("auto", "cpu", "gpu", "xpu"):

@@ -26,7 +26,7 @@ class Batch:
 
 
 def in_step(batches: Iterator[Batch], comm: Communicator, position: Any) -> Iterator[Batch]:
-    """Each rank's own batches, until all have run dry. One that has repeats its last batch as a filler."""
+    """Yield this rank's own batches until all ranks have run dry. One that has repeats its last batch as a filler."""
     content, is_first = None, True
     while True:
         if batch := next(batches, None):
@@ -42,7 +42,7 @@ def in_step(batches: Iterator[Batch], comm: Communicator, position: Any) -> Iter
 
 
 def rows_left(content: Any, dealt: int) -> int | None:
-    """How many rows a batch has, if all its tensors have equally many, and fewer than the samples it was dealt."""
+    """Count a batch's rows, if all its tensors have equally many, and fewer than the samples it was dealt."""
     shapes = [leaf.shape for leaf in flatten(content) if isinstance(leaf, Tensor) and leaf.dim()]
     if len({shape[0] for shape in shapes}) != 1 or shapes[0][0] >= dealt:
         return None

@@ -40,7 +40,7 @@ class IndexedReader:
     def __init__(
         self, loader: DataLoader[Any], share: Share, shard: Shard, comm: Communicator, collate: Collate
     ) -> None:
-        """`collate` gives the function that makes a batch."""
+        """Take a loader to read. `collate` gives the function that makes a batch."""
         self._collate, self._is_exact = collate, comm.strategy.config.exact
         self._loader, self._share, self._shard, self._comm = loader, share, shard, comm
         self._rank, self._accelerator = comm.rank, comm.strategy.accelerator
@@ -60,14 +60,14 @@ class IndexedReader:
         self._lengths = comm.gather_integers([self._order().length() if self.size() else 0]) if self._is_own else []
 
     def _order(self) -> Order:
-        """Made anew each time, since a script may change its loader."""
+        """Build the order anew, since a script may change its loader at any time."""
         return Order(self._loader, self._share, self._shard in (True, "same"), self._comm.strategy)
 
     def size(self) -> int | None:
         return self._order().size()
 
     def length(self) -> int:
-        """Ranks with data of their own go on until the longest has ended."""
+        """Count the batches. Ranks with data of their own go on until the longest has ended."""
         return max([self._order().length(), *(length for (length,) in self._lengths)])
 
     def batches_before(self, position: int) -> int | None:
@@ -78,7 +78,7 @@ class IndexedReader:
         return () if self._is_own else self._order().ending(position or 0)
 
     def layout(self) -> dict[str, Any]:
-        """What a position counts in."""
+        """Describe what a position counts in."""
         layout = {"kind": "samples" if self._order().cuts_samples else "batches", "length": self.size()}
         return layout | ({"world_size": self._comm.world_size} if self._is_own else {})
 
@@ -142,7 +142,7 @@ class IndexedReader:
 
 
 def _placed(step: Step, seed: int, is_batched: bool) -> Any:
-    """A sample's place is its number in the order, or that of its whole batch and its number in that."""
+    """Seed each index by its place: its number in the order, or that of its whole batch and its number in that."""
     if not is_batched:
         return Placed(step.index, derive(seed, step.first, 0))
     lengths = step.lengths or [1] * len(step.index)
@@ -151,7 +151,7 @@ def _placed(step: Step, seed: int, is_batched: bool) -> Any:
 
 
 def _in_turns(batches: Iterable[Any]) -> Iterator[Any]:
-    """Ranks that are threads seed the same generators, so one loads at a time."""
+    """Load one batch at a time, since ranks that are threads seed the same generators."""
     rest = iter(batches)
     while True:
         with _HOST_GENERATORS:

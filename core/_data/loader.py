@@ -91,7 +91,7 @@ class Loader:
         loaders.alive.add(self)
 
     def _agree(self, earlier: Progress | None) -> tuple[int, str, int]:
-        """Rank 0's seed for the order, this loader's family, and its number in that."""
+        """Agree with the other ranks on the order's seed. Also returns this loader's family, and its number in that."""
         loaders, loader, shard = self._loaders, self._loader, self._shard
         comm, given = loaders.context.groups.world, loaders.context.groups.world.strategy.config.seed
         seed, source = derive(torch.initial_seed() if given is None else given), None
@@ -162,7 +162,10 @@ class Loader:
         self._number = sum(number < self._progress.number for number in siblings)
 
     def state_dict(self) -> dict[str, Any]:
-        """The order's seed, the epoch, and how far a pass under way has got. One left by `break` is under way."""
+        """Return the order's seed, the epoch, and how far a pass under way has got.
+
+        One left by `break` is under way.
+        """
         return {"seed": self._order_seed(), **self._progress.state(self._loader), "layout": self._reader.layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -238,7 +241,7 @@ class Loader:
 
 
 def check_resumable(loader: Loader, state: Mapping[str, Any]) -> None:
-    """A position means the same samples only if what it counts has not changed."""
+    """Stop if a stored position would mean other samples here, because what it counts in has changed."""
     if state["position"] is None:
         return
     ours = loader._reader.layout()

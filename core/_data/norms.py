@@ -10,7 +10,7 @@ from torch import nn
 
 
 def allow_lone_sample(modules: Iterable[nn.Module], undo: ExitStack) -> None:
-    """Until `undo` is closed, batch norm uses its running statistics where it would fail."""
+    """Let batch norm use its running statistics where it would fail, until `undo` is closed."""
     for norm in modules:
         if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             undo.enter_context(norm.register_forward_pre_hook(_pause_statistics))

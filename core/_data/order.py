@@ -32,7 +32,10 @@ class Share:
     devices: int
 
     def cut(self, total: int) -> tuple[slice, tuple[int, ...]]:
-        """This rank's part of `total` samples, and every rank's size. Where its own is 0, the part is a filler."""
+        """Return this rank's part of `total` samples, and every rank's size.
+
+        Where its own is 0, the part is a filler.
+        """
         each, extra = divmod(total, self.ranks)
         start = self.rank * each + min(self.rank, extra)
         sizes = _even_sizes(total, self.ranks)
@@ -171,7 +174,7 @@ class Order:
 
 
 def _digestible(index: Any) -> Any:
-    """Indices in a form whose `repr` is the same in every process."""
+    """Convert indices to a form whose `repr` is the same in every process."""
     if hasattr(index, "tolist"):
         return index.tolist()
     if isinstance(index, list | tuple):
@@ -185,7 +188,7 @@ def _is_split(sampler: Any) -> bool:
 
 
 def _whole(source: Any) -> Any:
-    """A copy of a sampler that the user has split among the ranks, which yields every rank's samples."""
+    """Copy a sampler that the user has split among the ranks, so that it yields every rank's samples."""
     whole = copy.copy(source)
     if type(source) is data.DistributedSampler:
         size = len(source.dataset)  # type: ignore[arg-type]

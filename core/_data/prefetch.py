@@ -25,7 +25,7 @@ class Prefetcher:
         return self._module.Stream() if self._accelerator.pin_memory and has_streams else None
 
     def moved(self, batches: Iterator[Batch], has_workers: bool) -> Iterator[Batch]:
-        """Without workers, loading a batch early would draw from the script's generators early.
+        """Move the batches. Without workers none is loaded early, which would draw from the script's generators early.
 
         A lazy device, which computes while the host goes on, has its batches seeded apart for that reason.
         """
@@ -40,7 +40,7 @@ class Prefetcher:
         return batch if content is batch.content else attrs.evolve(batch, content=content)
 
     def _on_stream(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A batch is ready for the script's stream once the next one has been asked for."""
+        """Copy batches on the second stream. One is ready for the script's stream once the next has been asked for."""
         module, stream = self._module, self._stream
         for batch in batches:
             # The script's stream waits for the last copy alone. This copy waits for the steps so far, because it may

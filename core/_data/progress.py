@@ -43,7 +43,7 @@ class Progress:
         return self.reading
 
     def batches(self, loader: DataLoader[Any]) -> int:
-        """Of the pass under way. One from a checkpoint no longer is, once the script has asked for another epoch."""
+        """Count the batches of the pass under way. A stored pass has ended once the script asks for another epoch."""
         if self._resumes:
             self._listen(loader)
         return self.reading.batches if self.reading and (not self._resumes or self.reading.epoch == self.epoch) else 0
@@ -86,7 +86,7 @@ def _epochs(loader: DataLoader[Any]) -> list[object]:
 
 
 def _generators(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
-    """Those of the user's samplers and streams, which go on from one epoch to the next."""
+    """Yield the generators of the user's samplers and streams, which go on from one epoch to the next."""
     for role, part in _parts(loader).items():
         if (role != "dataset" or isinstance(part, IterableDataset)) and not type(part).__module__.startswith("torch."):
             for name, value in getattr(part, "__dict__", {}).items():

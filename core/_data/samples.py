@@ -17,7 +17,7 @@ from core._utils.trees import flatten, unflatten
 
 
 def _is_list(value: Any) -> bool:
-    """torch's default collation makes a tuple of a batch's strings."""
+    """Tell whether a value has an item for each sample. torch's default collation makes a tuple of strings."""
     if type(value) is tuple:
         return bool(value) and all(isinstance(item, str | bytes) for item in value)
     return isinstance(value, list)
@@ -34,7 +34,7 @@ def _leaves(tree: Any) -> list[Any]:
 
 
 def _holds_columns(items: Any, size: int) -> bool:
-    """It looks like `[x, y]`: each of its parts has one entry for each of `size` samples."""
+    """Tell whether a list looks like `[x, y]`: each of its parts has one entry for each of `size` samples."""
     parts = [part for item in items for part in flatten(item, _is_list)]
     return any(isinstance(part, Tensor) for part in parts) and all(
         (_is_list(part) or (isinstance(part, Tensor) and part.dim())) and len(part) == size for part in parts
@@ -61,7 +61,10 @@ class Samples:
         return unflatten(tree, self._gather(leaves, split, self._find_columns(leaves, split), pad_value), _is_list)
 
     def _find_columns(self, leaves: list[Any], split: Split | None) -> set[int]:
-        """A list holds samples or, like a loader's own `[x, y]`, columns of them. The batch's size tells which."""
+        """Find the lists that hold columns, like a loader's own `[x, y]`, and not samples.
+
+        The batch's size tells which.
+        """
         lists = [position for position, leaf in enumerate(leaves) if _is_list(leaf)]
         if not lists or not split:
             return set()

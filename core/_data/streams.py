@@ -64,7 +64,7 @@ class _Collate:
     calls: int = 0
 
     def start(self, worker: int) -> None:
-        """Before the first sample, in the process that will read it."""
+        """Restore the dataset's state before the first sample, in the process that will read it."""
         info = data.get_worker_info()
         if info and self.users_start:
             self.users_start(worker)
@@ -77,7 +77,7 @@ class _Collate:
                 seed_host(self.last["seed"])
 
     def _state(self, samples: int) -> dict[str, Any]:
-        """It does not hold the global generators, so those start anew from a seed that goes with it.
+        """Take the dataset's state, with a seed from which the global generators start anew.
 
         A stream that has run out may have gone back to its start. So a resume reads its last samples again, unused.
         """
@@ -137,19 +137,19 @@ class StreamReader:
         self.replicated = not shard
 
     def _batching(self) -> tuple[int | None, bool]:
-        """A rank's batch size, and `drop_last`. A script may change both between two passes."""
+        """Return a rank's batch size, and `drop_last`. A script may change both between two passes."""
         batcher: Any = self._loader.batch_sampler
         return (None, False) if batcher is None else (batcher.batch_size * self._share.devices, batcher.drop_last)
 
     def size(self) -> None:
-        """Ranks may report different lengths, so there is nothing to compare."""
+        """Return nothing to compare, since ranks may report different lengths."""
 
     def ending(self, position: Any) -> tuple[int, ...]:
-        """Where a stream ends is not known beforehand."""
+        """Return no sizes, since where a stream ends is not known beforehand."""
         return ()
 
     def layout(self) -> dict[str, Any]:
-        """What a position counts in. The ranks matter only to a stream that splits itself."""
+        """Describe what a position counts in. The ranks matter only to a stream that splits itself."""
         return {"kind": "stream", "num_workers": max(self._loader.num_workers, 1), "ranks": self._share.ranks}
 
     def length(self) -> int:
@@ -220,7 +220,10 @@ class StreamReader:
                 mark = None
 
     def _read_own(self, chunks: Iterator[Any], states: list[Any] | None, start: Mapping[str, Any]) -> Iterator[Batch]:
-        """A chunk makes several batches, so a position is the state before one, and how many of them were used."""
+        """Yield this rank's own batches.
+
+        A position is the state before a chunk, and how many of its batches were used.
+        """
 
         def own() -> Iterator[Batch]:
             for chunk in chunks:
@@ -267,7 +270,7 @@ def _started(loader: data.DataLoader[Any], collate: _Collate) -> Iterator[Any]:
 
 
 def _iterate(loader: data.DataLoader[Any]) -> Iterator[Any]:
-    """What a subclass does to the batches would be done to our chunks of them."""
+    """Start torch's own iterator. What a subclass does to the batches would be done to our chunks of them."""
     if not isinstance(chunks := iter(loader), compat.LoaderIterator):
         raise _iterates_by_itself(loader)
     return chunks
@@ -281,7 +284,7 @@ def _iterates_by_itself(loader: data.DataLoader[Any]) -> CoreError:
 
 
 def _from_worker(chunks: Iterator[Any], first: int) -> Iterator[Any]:
-    """The workers take turns from number 0 on. After a resume it is the turn of `first`."""
+    """Reorder the chunks so that the workers take turns from number `first` on, as they have to after a resume."""
     held: deque[Any] = deque()
     last = -1
     for chunk in chunks:

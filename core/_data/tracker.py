@@ -50,7 +50,7 @@ class Split:
         return tuple(size / sum(self.sizes) for size in self.sizes) if len(set(self.sizes)) > 1 else ()
 
     def fits(self, rows: Iterable[int]) -> bool:
-        """Whether the ranks would have tensors with these numbers of rows. A filler may have any."""
+        """Tell whether the ranks would have tensors with these numbers of rows. A filler may have any."""
         return all(size in (0, count) for size, count in zip(self.sizes, rows, strict=True))
 
 

@@ -22,7 +22,7 @@ from core._utils.seeds import seed_host
 
 
 def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A copy with other settings. A subclass keeps its state, which calling its constructor again could lose."""
+    """Copy a loader with other settings. A subclass keeps its state, which calling its constructor could lose."""
     result = copy.copy(loader)
     vars(result).update(changes, in_order=True, _core_variant=True)
     compat.forget_workers(result)
@@ -38,7 +38,7 @@ def is_variant(loader: DataLoader[Any]) -> bool:
 
 class _Worker(BaseProcess):
     def terminate(self) -> None:
-        """It outlasts SIGTERM."""
+        """End the worker by a signal of our own, since it outlasts SIGTERM."""
         if self.pid and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, DISMISSAL)
@@ -46,7 +46,7 @@ class _Worker(BaseProcess):
             self.kill()
 
     def join(self, timeout: float | None = None) -> None:
-        """At exit, multiprocessing sends SIGTERM past `terminate`, and then waits without a limit."""
+        """Wait for the worker, and at exit end it first: multiprocessing then sends SIGTERM, and waits for ever."""
         if timeout is None and util.is_exiting():
             self.terminate()
         super().join(timeout)

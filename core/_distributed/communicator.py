@@ -51,7 +51,7 @@ class Communicator:
         return len(group.ranks) if group else self.world_size
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A new flat tensor, where it can be sent from."""
+        """Join tensors into a new flat one, on the device that sends."""
         if any(tensor.device != tensors[0].device for tensor in tensors):
             tensors = [tensor.to(self.device) for tensor in tensors]
         if all(tensor.dim() == 0 for tensor in tensors):
@@ -59,7 +59,7 @@ class Communicator:
         return self.outgoing(torch.cat([tensor.reshape(-1) for tensor in tensors]))
 
     def outgoing(self, tensor: Tensor) -> Tensor:
-        """On our device. On one rank nothing is sent, so a double stays off a device that may have none."""
+        """Move a tensor to our device. On one rank nothing is sent, so float64 stays off a device that may lack it."""
         is_double = self.world_size == 1 and tensor.dtype in (torch.float64, torch.complex128)
         return tensor if is_double and "64" not in self.strategy.accelerator.precisions else tensor.to(self.device)
 
@@ -107,7 +107,10 @@ class Communicator:
                 tensor.copy_(part)
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
-        """Each rank's `data`, of one length. Most strategies do this between the hosts, while the devices work on."""
+        """Gather each rank's `data`, of one length.
+
+        Most strategies do this between the hosts, while the devices work on.
+        """
         if self.world_size == 1 or not data:
             return [data] * self.world_size
         return self.strategy.all_gather_bytes(data, self.group)
@@ -116,7 +119,7 @@ class Communicator:
         return [any(column) for column in zip(*self.gather_bytes(bytes(flags)), strict=True)]
 
     def gather_integers(self, values: Sequence[int], group: Group | None = None) -> list[list[int]]:
-        """Each member's `values`, of which all have equally many."""
+        """Gather each member's `values`, of which all have equally many."""
         if group is None:
             return [array("q", row).tolist() for row in self.gather_bytes(array("q", values).tobytes())]
         return self.gather(torch.tensor(values, dtype=torch.int64).to(self.device), group).cpu().tolist()
@@ -124,4 +127,4 @@ class Communicator:
     def announce(
         self, call: str, group: Group | None = None, tree: Any = None, free_dim: int | None = None, /, **options: Any
     ) -> None:
-        """The user makes this collective call. Only the communicator of `debug` does anything with that."""
+        """Announce a collective call of the user's. Only the communicator of `debug` does anything with that."""

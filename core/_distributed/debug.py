@@ -17,7 +17,7 @@ from core._utils.trees import map_tree
 
 
 def outline(tree: Any, free_dim: int | None = None) -> str:
-    """A tree's structure, dtypes and shapes, without the length of a dimension that may differ."""
+    """Describe a tree's structure, dtypes and shapes, without the length of a dimension that may differ."""
 
     def leaf(value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -34,7 +34,7 @@ class Groups:
         self.parts = tuple(sorted({part for part, each in zip(data, model, strict=True) if each == model[world.rank]}))
 
     def _among(self, labels: Sequence[Hashable]) -> Communicator:
-        """The ranks that have this one's label."""
+        """Return the communicator of the ranks that have this one's label."""
         members: dict[Hashable, list[int]] = {}
         for rank, label in enumerate(labels):
             members.setdefault(label, []).append(rank)
@@ -47,7 +47,7 @@ class Groups:
 
 
 def _places(data: Sequence[int]) -> list[int]:
-    """For each rank, how many before it read the same data."""
+    """Count, for each rank, how many before it read the same data."""
     seen: Counter[int] = Counter()
     places = []
     for part in data:

@@ -89,7 +89,7 @@ def _padded(data: bytes, size: int, comm: Communicator) -> Tensor:
 
 
 def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -> list[Any]:
-    """Each member's `value`, in rank order."""
+    """Gather each member's `value`, in rank order."""
     if comm.size(group) == 1:
         return [value]
     message, tensors = _seal(value, comm.rank)
@@ -100,7 +100,7 @@ def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -
 
 
 def broadcast_object(comm: Communicator, value: Any, src: int = 0, group: Group | None = None) -> Any:
-    """A copy of `src`'s value. Its tensors travel as tensors, in one exchange for each dtype."""
+    """Copy `src`'s value to all members. Its tensors travel as tensors, in one exchange for each dtype."""
     message, tensors = _seal(value if comm.rank == src else None, comm.rank)
     if comm.size(group) > 1:
         data = pickle.dumps(message) if comm.rank == src else b""

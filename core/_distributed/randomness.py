@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def shared_by_threads(strategy: Strategy) -> str:
-    """The cause and the cure, for whatever depends on the host's generators where ranks are threads."""
+    """Word the cause and the cure for whatever depends on the host's generators where ranks are threads."""
     return (
         f"the ranks of {strategy.name} are threads here, and share Python's, NumPy's and torch's generators. "
         f"Use {strategy.instead_of_threads}"
@@ -61,7 +61,10 @@ class Randomness:
             self._reseed()
 
     def _reseed(self) -> None:
-        """Rank 0 keeps its streams, so that one process draws what it would after torch.manual_seed(seed)."""
+        """Give each rank a stream of its own.
+
+        Rank 0 keeps the one of `torch.manual_seed(seed)`, as one process does.
+        """
         threads = self._strategy.ranks_share_process
         if not self._data_rank or (torch.initial_seed() != self._seed and not threads):
             return  # the script has seeded again, perhaps by rank, which only `compare_seeds` can tell

@@ -21,12 +21,12 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    """By torch's own rule."""
+    """Return what clipping multiplies the gradients by, following torch's own rule."""
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
 def window(whole: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """A view of one box."""
+    """Return a view of one box."""
     if tuple(shape) == whole.shape:
         return whole
     return whole[tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))]
@@ -41,19 +41,19 @@ class Shards:
         self.version_of = self._version_of_shard if self.in_use else compat.version_of
 
     def _version_of_shard(self, tensor: Tensor) -> int:
-        """A script writes to the sharded tensor, and a strategy to the boxes inside it."""
+        """Add the versions of a sharded tensor, which a script writes to, and of its boxes, which a strategy does."""
         return compat.version_of(tensor) + sum(compat.version_of(local) for local, _ in self.boxes(tensor))
 
     def is_sharded(self, tensor: Tensor) -> bool:
         return self.in_use and self._local_shard(tensor) is not None
 
     def boxes(self, tensor: Tensor) -> Sequence[Box]:
-        """What this rank holds of any tensor."""
+        """Return what this rank holds of any tensor."""
         found = self._local_shard(tensor) if self.in_use else None
         return [(tensor, (0,) * tensor.dim())] if found is None else found[0]
 
     def counted(self, tensor: Tensor) -> Sequence[Box]:
-        """Over all ranks, these boxes hold each of the tensor's numbers once."""
+        """Return this rank's boxes that count. Over all ranks, they hold each of the tensor's numbers once."""
         boxes, counts = self._local_shard(tensor) or (self.boxes(tensor), self._comm.rank == 0)
         return boxes if counts else ()
 
@@ -69,7 +69,7 @@ class Shards:
 
     @torch.no_grad()
     def whole(self, tensor: Tensor) -> Tensor:
-        """A plain copy, from the boxes that count. It is a collective."""
+        """Build a plain copy from the boxes that count. It is a collective."""
         result = torch.zeros(tensor.shape, dtype=tensor.dtype, device=self._comm.device)
         for local, start in self.counted(tensor):
             if local.numel():
@@ -110,7 +110,7 @@ class Shards:
         return torch.nn.utils.get_total_norm([tensor for tensor in values if tensor.numel()], order)
 
     def overflow(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Whether any of this rank's numbers is not finite. The answer stays on the device."""
+        """Tell whether any of this rank's numbers is not finite. The answer stays on the device."""
         return ~self.norm(tensors, torch.inf).isfinite().to(self._comm.device)
 
     @torch.no_grad()

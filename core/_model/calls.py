@@ -44,7 +44,7 @@ class Calls:
         context.events.stepped.append(self._after_step)
 
     def close(self) -> None:
-        """The models are back on the CPU, and stay usable there. Sharded ones stay where they are."""
+        """Let calls run on the CPU, where the models are now. Sharded ones stay where they are."""
         self._events.clear()
         self.exact, self._randomness.shared, self.is_closed = None, False, True
         if not self._shards.in_use:
@@ -119,7 +119,7 @@ class Calls:
         return result
 
     def _are_placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """The usual call, with a prepared loader's tensors, needs no walk over a tree."""
+        """Tell whether all inputs are plain tensors on the device, which saves the usual call a walk over a tree."""
         for value in (*args, *kwargs.values()):
             if type(value) is not Tensor or value.device != self._device:
                 return False

@@ -38,7 +38,7 @@ class StepMarker:
         self._pending = self._accelerator.lazy
 
     def before_call(self) -> None:
-        """A second call in a row without gradients is the next batch of a loop that has no prepared loader."""
+        """Cut the graph at a second call in a row without gradients: it is the next batch of a loop with no loader."""
         if torch.is_grad_enabled():
             self._evaluated = False
             return

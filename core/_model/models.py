@@ -69,7 +69,7 @@ class Models:
         return list({id(each): each for each in found if each is not None}.values())
 
     def by_owner(self) -> dict[nn.Module | None, list[Tensor]]:
-        """Each parameter once, under the first model that holds it. Those of no model are under `None`."""
+        """List each parameter once, under the first model that holds it. Those of no model are under `None`."""
         found: dict[nn.Module | None, list[Tensor]] = {}
         seen: set[int] = set()
         for owner in (*self._models, None):
@@ -85,7 +85,7 @@ class Models:
         return (module for model in self._models for module in model.modules())
 
     def synced_buffers(self, modules: Iterable[nn.Module]) -> list[Tensor]:
-        """Non-persistent buffers are left out: they are caches, which may grow differently on each rank."""
+        """List the buffers that the ranks keep equal. Non-persistent ones are caches, which may grow differently."""
         return [
             buffer
             for module in (modules if self._comm.strategy.syncs_buffers else ())

@@ -45,7 +45,7 @@ class Preparation:
         return {id(each) for each in parameters if each not in self._placed and isinstance(each, nn.Parameter)}
 
     def note_plan(self, plan: Any, models: list[nn.Module]) -> None:
-        """A model is split once. The same plan may come again, with a layer that has been put in since."""
+        """Remember each model's plan, and refuse another. The same may come again, with a layer that is new."""
         for model in models:
             if model not in self._models:
                 self._plans[model] = plan
@@ -56,12 +56,12 @@ class Preparation:
                 )
 
     def convert(self, model: nn.Module) -> None:
-        """The precision may replace layers, so this comes before a plan is matched to them."""
+        """Let the precision replace layers. This comes before a plan is matched to them."""
         with self.placement.replacing(model):
             self._calls.precision.convert_model(model)
 
     def prepare_model(self, model: nn.Module, plan: Mapping[str, Any] | None) -> nn.Module:
-        """`plan` is what `Strategy.use_plan` takes."""
+        """Place, split and shard a model, and return its view. `plan` is what `Strategy.use_plan` takes."""
         if model in self._models:
             self.prepare_new_layers()
             return model if is_prepared(model) else make_view(model, model, self._caller(model))
@@ -158,7 +158,7 @@ class Preparation:
         self.follow(optimizer)
 
     def _place_alone(self, parameters: list[Tensor], owner: str) -> None:
-        """Those of a model that is still to be prepared may have no values yet."""
+        """Place parameters that no prepared module holds. Skip those that have no values yet."""
         if new := self.accept(each for each in parameters if not each.is_meta and not nn.parameter.is_lazy(each)):
             for parameter in new:
                 move_loose(parameter, self._comm.device, self._calls.casts)
@@ -166,7 +166,7 @@ class Preparation:
             self._start_alike(new)
 
     def catch_up(self, optimizer: Optimizer) -> None:
-        """`follow`, for an optimizer that was never prepared and still holds replaced parameters."""
+        """Call `follow` for an optimizer that was never prepared, if it still holds replaced parameters."""
         if any(self.placement.current(each) is not each for each in parameters_of(optimizer)):
             self.follow(optimizer)
 

@@ -124,7 +124,7 @@ def _installed() -> Iterator[tuple[Plugin, Callable[[], object]]]:
 
 
 def core_version() -> str:
-    """The installed version, whatever leftovers of others lie beside it."""
+    """Return the installed version, whatever leftovers of others lie beside it."""
     versions = (plugin.version for plugin, _ in _installed() if plugin.distribution == PROJECT)
     if (version := next(versions, None)) is None:
         raise CoreError("core is not installed, only on the import path. Run `pip install .` in its folder.")

@@ -18,7 +18,7 @@ Operation = Callable[..., Any]
 
 
 def route(selection: Selection, hook: str, expected: type) -> Operation:
-    """A function from the hook's arguments, in their order, to its first answer, which is an `expected`."""
+    """Return a function from the hook's arguments, in their order, to its first answer, which is an `expected`."""
     loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
     default = [plugin for plugin in loaded if (plugin.name, plugin.distribution) == (DEFAULTS, "core")]
     asked = [selection.plugin_of("strategy"), selection.plugin_of("accelerator"), *default]

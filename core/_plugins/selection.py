@@ -66,7 +66,7 @@ class Selection:
         self.config = values["config"]
 
     def _default_devices(self) -> int:
-        """All of them. Where that is one, and there can be more, as on the CPU, it is as many as the mesh needs."""
+        """Count all devices. Where that is one and there can be more, as on the CPU, take as many as the mesh needs."""
         count = len(self.accelerator.select_devices(None))
         if count == 1 and self.config.mesh and not (self.joins_machines or self._has_peers()):
             with contextlib.suppress(CoreError):
@@ -110,7 +110,7 @@ class Selection:
         return winner.plugin
 
     def warnings(self) -> list[str]:
-        """What the user should hear without asking."""
+        """List what the user should hear without asking."""
         messages = [
             f"Plugin {plugin} was set aside: {str(plugin.error).rstrip('.')}. "
             + (f"Repair or uninstall it, or set CORE_DISABLE_PLUGINS={plugin.name}." if plugin.distribution else "")

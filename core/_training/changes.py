@@ -58,13 +58,13 @@ class Changes:
         return sets
 
     def has_numbers(self, parameters: list[Tensor]) -> bool:
-        """Whether a gradient is not zero. This rank's shards alone may be empty, or zero by chance."""
+        """Tell whether a gradient is not zero. This rank's shards alone may be empty, or zero by chance."""
         largest = self._shards.norm(gradients := gradients_of(parameters), torch.inf).reshape(1).float()
         is_sharded = any(map(self._shards.is_sharded, gradients))
         return bool(self._comm.reduce(largest.to(self._comm.device), "sum", None) if is_sharded else largest)
 
     def _take_edit(self, gradient_set: GradientSet, changed: list[Tensor]) -> None:
-        """What a backward has made is edited, and has to stay equal. Anything else is assigned, and gets averaged."""
+        """Restage changed gradients. Those that a backward made have to stay equal, and any others get averaged."""
         states, edited = self._states, [each for each in changed if id(each) in self._states.reached]
         if states.is_stepped(gradient_set) and (self._counter.is_local or states.at(edited, Stage.LOCAL)):
             raise CoreError(_EDITED_LOCALLY)

@@ -117,7 +117,7 @@ def _total_weight(node: Any, labels: Tensor) -> Tensor:
 
 
 def _is_counted(divisor: Tensor | None) -> bool:
-    """Whether it is a tensor of the script's. torch saves a Python number as a tensor that decides no dtype."""
+    """Tell whether the script gave a tensor. torch saves a Python number as a tensor that decides no dtype."""
     narrow = torch.float16 if divisor is not None and divisor.is_floating_point() else torch.int8
     like = torch.zeros((), dtype=narrow, device="cpu")
     return divisor is not None and torch.result_type(divisor, like) == divisor.dtype

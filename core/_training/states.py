@@ -81,7 +81,7 @@ class States:
                 self._stamps[id(parameter)] = stage or self.stage(parameter), reference, self._version_of(grad)
 
     def has_changed(self, parameter: Tensor) -> bool:
-        """Whether something else has set, removed or written to the gradient since its stamp."""
+        """Tell whether something else has set, removed or written to the gradient since its stamp."""
         grad, stamp = parameter.grad, self._stamps.get(id(parameter))
         if grad is None or stamp is None:
             return grad is not None or stamp is not None
@@ -94,7 +94,7 @@ class States:
         return found
 
     def is_stepped(self, gradient_set: GradientSet) -> bool:
-        """Whether an optimizer holds the set, or may, since none is known yet."""
+        """Tell whether an optimizer holds the set, or may, since none is known yet."""
         return bool(gradient_set.optimizers) or not self._sets
 
     def add_optimizer(self, number: int, parameters: Iterable[Tensor]) -> None:

@@ -120,7 +120,7 @@ class Training:
         return result
 
     def _run_step(self, optimizer: Optimizer, closure: Closure | None, kwargs: Mapping[str, Any]) -> StepResult:
-        """An optimizer that rounds at random or adds noise has to draw alike for all copies of a weight."""
+        """Call the step's hook, on rank 0's random stream if the optimizer draws, so that all copies stay equal."""
         strategy, record = self._strategy, self.optimizers[optimizer]
         cannot_lend = closure or strategy.accelerator.lazy or strategy.ranks_share_process or strategy.shards_models
         if self._comm.world_size == 1 or cannot_lend or not (record.draws or self._is_due(optimizer)):
@@ -130,7 +130,7 @@ class Training:
         return result
 
     def _is_due(self, optimizer: Optimizer) -> bool:
-        """Whether the ranks compare themselves at the step that is under way."""
+        """Tell whether the ranks compare themselves at the step that is under way."""
         return self._strategy.config.debug or is_due(self.optimizers[optimizer].steps + 1)
 
     def _before_step(

@@ -19,13 +19,13 @@ INTERVAL = 256
 
 
 def is_due(step: int) -> bool:
-    """When to compare: at steps 1, 2, 4, 8 and so on, and from `INTERVAL` on at its multiples."""
+    """Tell whether to compare: at steps 1, 2, 4, 8 and so on, and from `INTERVAL` on at its multiples."""
     return step % INTERVAL == 0 or step & (step - 1) == 0
 
 
 @torch.no_grad()
 def checksum(tensor: Tensor) -> Tensor:
-    """Of a tensor's bits, on its device. Integers add up alike in any order, so on any hardware."""
+    """Sum a tensor's bits on its device. Integers add up alike in any order, and so on any hardware."""
     flat = tensor.detach().to_dense().resolve_conj().contiguous().reshape(-1)
     bits = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
     bits = bits.view(_INTEGERS[bits.element_size()])
@@ -40,7 +40,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def digest(value: Any) -> tuple[int, bool]:
-    """Of any value, the same in every process. Also returns whether all of it could be read, which takes pickling."""
+    """Hash any value, alike in every process. Also returns whether all of it could be read, which takes pickling."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> Any:

@@ -33,13 +33,13 @@ multiply_each: Callable[[Any, Any], Any] = torch._foreach_mul_
 
 
 def before_threads_end(callback: Callable[[], None]) -> None:
-    """Like `atexit.register`, but earlier: before `concurrent.futures` stops taking work."""
+    """Register a callback for the exit, as `atexit` does, but before `concurrent.futures` stops taking work."""
     with contextlib.suppress(RuntimeError):  # that has happened already
         threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
-    """`named_parameters(recurse=False)`, several times as fast."""
+    """Return what `named_parameters(recurse=False)` would, several times as fast."""
     return module._parameters
 
 
@@ -52,17 +52,17 @@ def non_persistent_buffers(module: nn.Module) -> Collection[str]:
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """What `module.to` does, with a function of our own."""
+    """Convert a module's tensors as `module.to` does, with a function of our own."""
     module._apply(convert)
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
-    """The method that gives a layer its first values. torch's attention and transformer keep theirs private."""
+    """Find the method that gives a layer its first values. torch's attention and transformer keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def is_state_dict(value: object) -> bool:
-    """`Module.state_dict` made it."""
+    """Tell whether `Module.state_dict` made this value."""
     return isinstance(value, Mapping) and hasattr(value, "_metadata")
 
 
@@ -75,7 +75,7 @@ def writes_in_place(operation: Any) -> bool:
 
 
 def operator_name(operation: Any) -> str:
-    """Without its namespace and its overload."""
+    """Return an operator's name, without its namespace and its overload."""
     return str(operation._schema.name).partition("::")[2]
 
 
@@ -85,7 +85,7 @@ def argument_names(operation: Any) -> tuple[str, ...]:
 
 
 def as_dispatched(tensor: Tensor) -> Tensor:
-    """What a dispatch mode is given for it. A lazy device's tensors have a wrapper that turns writes into copies."""
+    """Return the tensor that a dispatch mode sees. A lazy device's have a wrapper that turns writes into copies."""
     return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
 
 
@@ -95,12 +95,12 @@ def forget_workers(loader: DataLoader[Any]) -> None:
 
 
 def current_backward() -> int:
-    """A number for the backward that is running. A reentrant checkpoint runs one of its own inside the user's."""
+    """Return a number for the running backward. A reentrant checkpoint runs one of its own inside the user's."""
     return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call this when the outermost backward ends, after the callbacks that others have queued."""
+    """Queue a callback from a hook, for the end of the outermost backward and after those that others have queued."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
     def at_end() -> None:
@@ -113,13 +113,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def shape_of_result(node: Any, position: int) -> tuple[int, ...]:
-    """The shape of one of the tensors that the node's operation returned. A nested tensor has none."""
+    """Return the shape of one of the tensors that the node's operation returned. A nested tensor has none."""
     metadata = node._input_metadata[position]
     return (0,) if metadata.is_nested_tensor else tuple(metadata.shape)
 
 
 def saved_by(node: Any, name: str) -> Any:
-    """What an operation saved for its backward, or `None` if hooks hold it, as those of checkpointing do.
+    """Return what an operation saved for its backward, or `None` if hooks hold it, as those of checkpointing do.
 
     To read such a tensor would run the forward again. torch tells of these hooks only by refusing a second pair.
     """

@@ -41,7 +41,7 @@ def has_lost_reader() -> bool:
 
 
 def tie_forked_workers() -> None:
-    """A loader's worker that is stuck writing to a dead rank would never notice by itself."""
+    """Make forked workers end with their rank. One that is stuck writing to a dead rank would never notice."""
     from multiprocessing import util
 
     from_main = [False]  # a thread may end long before the workers that it has started

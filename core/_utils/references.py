@@ -60,7 +60,7 @@ class TensorMap(Generic[V]):
 
 
 def hold_strongly(tensor: Tensor) -> None:
-    """In every map that has it, so that it can be swapped."""
+    """Replace the weak references to a tensor in every map that has it, so that it can be swapped."""
     for reference in weakref.getweakrefs(tensor):
         if isinstance(reference, _Weak) and (owner := reference.owner()) is not None:
             owner.references[reference.key] = lambda: tensor

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def derive(*parts: object) -> int:
-    """A seed of 63 bits that depends on every part, and is the same in every process."""
+    """Derive a seed of 63 bits that depends on every part, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -76,7 +76,7 @@ def drawn_apart(items: Iterable[T], seed: int) -> Iterator[T]:
 
 
 def is_own_generator(value: Any) -> bool:
-    """It has a state, and is none of the global ones, as scikit-learn's `check_random_state(None)` returns."""
+    """Tell whether a value is a generator with a state, and none of the global ones, which scikit-learn hands out."""
     return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom) and value not in _GLOBAL
 
 

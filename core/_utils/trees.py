@@ -65,7 +65,7 @@ def _changed(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    """The leaves other than `None`, in an order that all ranks share."""
+    """List the leaves other than `None`, in an order that all ranks share."""
     leaves: list[Any] = []
 
     def collect(leaf: Any) -> Any:
@@ -78,7 +78,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any
 
 
 def unflatten(tree: Any, leaves: Iterable[Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """A tree like `tree`, with `leaves` in place of what `flatten` found."""
+    """Build a tree like `tree`, with `leaves` in place of what `flatten` found."""
     remaining = iter(leaves)
     return map_tree(lambda leaf: None if leaf is None else next(remaining), tree, is_leaf, sort=True)
 
@@ -103,7 +103,7 @@ def move_tree(tree: Any, move: Callable[[Tensor], Tensor], device: Any, modules:
 
 
 def find_copies(old: Any, new: Any) -> list[tuple[Any, Any, Any]]:
-    """The lists and dicts that mapping `old` to `new` has copied: each original, its copy, and what that holds now."""
+    """Find the lists and dicts that mapping `old` to `new` copied: each original, its copy, and that one's items."""
     if new is old or not isinstance(old, list | tuple | dict) or type(new) is not type(old):
         return []
     keys = old if isinstance(old, dict) else range(len(old))

@@ -27,7 +27,7 @@ def system(rt: Runtime) -> dict[str, Any]:
 
 
 def collectives(rt: Runtime) -> dict[str, Any]:
-    """As rank 0 sees them. It is a collective."""
+    """Observe how the collectives behave, as rank 0 sees them. It is a collective."""
     has_group = dist.is_available() and dist.is_initialized()
     rt.strategy.all_reduce(torch.zeros(1).to(rt.device), "sum", None).item()  # a lazy device compiles it
     rt.barrier()

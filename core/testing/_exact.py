@@ -28,7 +28,7 @@ class _Random(nn.Module):
 
 
 def _backward(rt: Runtime, is_split: bool) -> tuple[Tensor, Tensor]:
-    """The masks and the gradients of a global batch that is one sample short."""
+    """Return the masks and the gradients of a global batch that is one sample short."""
     data = TensorDataset(*batch(4 * replicas(rt) - 1))
     model, loader = rt.prepare(_Random(rt), DataLoader(data, 4 if is_split else 4 * rt.data_world_size), shard=is_split)
     for x, y in loader:

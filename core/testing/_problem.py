@@ -22,7 +22,7 @@ class Network(nn.Sequential):
 
 
 def replicas(rt: Runtime) -> int:
-    """How many times `batch_size` the global batch has."""
+    """Return how many times `batch_size` the global batch has."""
     return rt.data_world_size * rt.strategy.layout().batches_per_rank
 
 
@@ -37,7 +37,7 @@ def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A copy on the CPU. For a sharded tensor this is a collective."""
+    """Copy a tensor to the CPU. For a sharded tensor this is a collective."""
     tensor = tensor.detach()
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to("cpu", copy=True)
 

@@ -47,14 +47,14 @@ class Journal:
                 file.write(json.dumps(event) + "\n")
 
     def observe(self, look: Callable[[], Mapping[str, Any]]) -> None:
-        """A faulty plugin fails a check. Here it only leaves a gap."""
+        """Record what `look` sees. A faulty plugin only leaves a gap here, since it fails a check elsewhere."""
         with contextlib.suppress(Exception):
             if (seen := look()) and self.rank == 0:
                 self.write({"observed": seen})
 
     @contextmanager
     def checking(self, name: str, precision: str, look_at: str) -> Iterator[list[str]]:
-        """Yields a list for the problems. An exception or a hang is one too."""
+        """Time one check, and yield a list for its problems. An exception or a hang is one too."""
         event = {"name": name, "precision": precision, "look_at": look_at, "rank": self.rank, "problem": None}
         self.write(event | {"seconds": None})
         if self._progress and self.rank == 0:
@@ -86,14 +86,17 @@ class Journal:
 
 
 def _place(frames: traceback.StackSummary) -> str:
-    """The innermost line that is neither torch's, Python's nor ours."""
+    """Name the innermost line that is neither torch's, Python's nor ours."""
     skipped = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep, threading.__file__, "<")
     frame = next((each for each in reversed(frames) if not each.filename.startswith(skipped)), frames[-1])
     return f" (in {frame.name}, {frame.filename}:{frame.lineno})."
 
 
 def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: Journal) -> list[Event]:
-    """Returns all ranks' events if they have no common folder and could exchange them, and else this rank's."""
+    """Run the checks.
+
+    Returns all ranks' events if they have no common folder and can exchange, and else this rank's.
+    """
     warnings.filterwarnings("ignore", category=CoreWarning)  # the launcher has given those about plugins
     for precision in precisions:
         with journal.checking("setup", precision, _SETUP) as problems:

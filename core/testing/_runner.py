@@ -45,7 +45,7 @@ def _failures(report: Report) -> str:
 
 
 def run(settings: Mapping[str, Any], progress: bool, on_hang: Callable[[Report], None]) -> tuple[Report, bool]:
-    """The report, and whether this process is the one to show it.
+    """Run the suite. Returns the report, and whether this process is the one to show it.
 
     Where the ranks exist already, a hang has no parent to report it: the rank calls `on_hang`, and exits.
     """

@@ -47,7 +47,7 @@ class _Pair:
         self.plain_batches = list(zip(x.double().split(size), y.double().split(size), strict=True))
 
     def backward(self) -> Tensor:
-        """Both sides' backward over all batches, without a step. Returns plain PyTorch's last loss."""
+        """Run both sides' backward over all batches, without a step. Returns plain PyTorch's last loss."""
         for number, ((x, y), theirs) in enumerate(zip(self.loader, self.plain_batches, strict=True), 1):
             with self.probe.rt.no_sync(self.model, number < len(self.plain_batches)):
                 self.probe.rt.backward(loss_of(self.model, x, y) / 8)  # small enough for the first loss scale
