@@ -111,6 +111,10 @@ class Axes:
         """Tag an operator's results from the tags of its operands."""
         described, operands = _described(operator), tensors_in(args)
         tags = [self[each] for each in operands]
+        if compat.is_collective(operator):  # it stacks the ranks' parts, whose shapes say nothing
+            for output in tensors_in([result]):
+                self[output] = None
+            return
         if not any(tags) or described.name.startswith("new_"):
             return
         tied = [(each, tag) for each, tag in zip(operands, tags, strict=True) if isinstance(tag, Axis)]

@@ -65,11 +65,6 @@ class Placement:
     def __init__(self) -> None:
         self._successors = TensorMap[Tensor]()
 
-    @property
-    def has_replaced(self) -> bool:
-        """Whether something still holds a tensor that has been replaced."""
-        return bool(self._successors.by_id)
-
     def current(self, tensor: Tensor) -> Tensor:
         while tensor in self._successors:
             tensor = self._successors[tensor]

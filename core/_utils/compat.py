@@ -74,6 +74,11 @@ def writes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 
 
+def is_collective(operation: Any) -> bool:
+    """Whether it is one of the operators with which a DTensor is gathered or reduced."""
+    return bool(operation.namespace == "_c10d_functional")
+
+
 def operator_name(operation: Any) -> str:
     """Return an operator's name, without its namespace and its overload."""
     return str(operation._schema.name).partition("::")[2]

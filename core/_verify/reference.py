@@ -19,11 +19,11 @@ from core._contracts.strategy import Strategy
 from core._contracts.values import Layout, Offer, StepResult
 from core._data.loader import Loader
 from core._model.placement import parameters_of
-from core._utils.trees import map_tree
 from core._verify import causes, errors
 from core._verify.evidence import on_host
 from core._verify.watched import Side, gradients_in, settings_of
 
+_NUMPY = Tensor.numpy
 _DOING = {"start": "makes a Runtime", "prepare": "calls prepare", "end": "has ended"}
 
 
@@ -48,7 +48,6 @@ class Reference(Side):
     _run: dict[str, Any]  # the other's settings
     _next: dict[str, Any] | None = None
     _row: dict[str, Any] = {}  # noqa: RUF012
-    _has_dropped_gradient = False
 
     def _peek(self) -> dict[str, Any]:
         self._next = self._next or self.channel.receive()
@@ -83,6 +82,9 @@ class Reference(Side):
 
     def begin(self) -> None:
         self.channel.report({"run": self._run})
+        # Plain PyTorch would have no gather to stop a gradient. The script may expect none behind it, and call `numpy`.
+        self.gathers_gradients = self._run["parts"] > 1
+        Tensor.numpy = functools.partialmethod(_NUMPY, force=True)  # type: ignore[method-assign,assignment]
 
     def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
         if not models and not loaders:
@@ -95,25 +97,6 @@ class Reference(Side):
             if (theirs := message["weights"].get(name)) is None or theirs.shape != tensor.shape:
                 self._differ(name, None, causes.OTHER_MODEL)
             _take(tensor, theirs)
-
-    def gathered(self, result: Any) -> Any:
-        """Watch for a gradient that stops at the gather. Both runs drop it, and plain PyTorch would not."""
-        step = self.step
-
-        def note(gradient: Tensor) -> None:
-            self._has_dropped_gradient |= step == self.step and bool(gradient.any())
-
-        def watch(leaf: Tensor) -> Tensor:
-            if not leaf.is_floating_point():
-                return leaf
-            (leaf := leaf.detach().requires_grad_()).register_hook(note)
-            return leaf.clone()
-
-        if self._run["parts"] == 1:
-            return result
-        if not isinstance(vars(Tensor).get("numpy"), functools.partialmethod):  # the script expects no gradient
-            Tensor.numpy = functools.partialmethod(lambda *a, plain=Tensor.numpy, **_: plain(*a, force=True))  # type: ignore[method-assign,assignment]
-        return map_tree(watch, result)
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         if self._peek()["kind"] != "skipped":
@@ -142,8 +125,6 @@ class Reference(Side):
         found = errors.relative(message["gradients"], ours)
         worst, error = errors.largest(names, found.errors)
         self._row["gradients"] = error
-        if self._has_dropped_gradient:
-            self._differ(worst if error > self._tolerance.each else "all_gather", error, causes.GATHER)
         if error > self._tolerance.each or found.least > self._tolerance.closest:
             self._differ(worst, error, causes.of_gradients(step, found.scale))
         if step.has_scaled_loss():

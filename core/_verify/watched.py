@@ -31,6 +31,7 @@ class Side:
     """Watches one rank of one of the two runs. It outlives a Runtime, since a script may make several."""
 
     parts: Parts
+    gathers_gradients = False  # `all_gather` lets gradients through, also without `sync_grads`
 
     def __init__(self, channel: Channel, steps: int) -> None:
         self.channel, self.last_step, self.step = channel, steps, 1
@@ -50,10 +51,6 @@ class Side:
 
     def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
         raise NotImplementedError
-
-    def gathered(self, result: Any) -> Any:
-        """Return what the script gets from an `all_gather` of tensors that need gradients, without `sync_grads`."""
-        return result
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         raise NotImplementedError
@@ -187,11 +184,9 @@ def watched_runtime(make_side: Callable[[], Side]) -> type[Runtime]:
         def all_gather(
             self, tree: Any, group: Group | None = None, sync_grads: bool = False, *others: Any, **named: Any
         ) -> Any:
-            result = super().all_gather(tree, group, sync_grads, *others, **named)
-            if sync_grads or not any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
-                return result
-            self._side.evidence.gathers = True
-            return self._side.gathered(result)
+            if not sync_grads and any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
+                self._side.evidence.gathers, sync_grads = True, self._side.gathers_gradients
+            return super().all_gather(tree, group, sync_grads, *others, **named)
 
         def optimizer_step(self, optimizer: Optimizer, closure: Any = None, **kwargs: Any) -> StepResult:
             step = super().optimizer_step

@@ -229,7 +229,21 @@ class Sampling(nn.Sequential):
 
 def sampling():
     torch.manual_seed(0)
-    return Sampling(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 6), nn.Linear(6, 16)).double()
+    return Sampling(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 16)).double()
+
+
+class Generating(nn.Module):
+    def __init__(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        self.llama = LlamaForCausalLM(LlamaConfig(vocab_size=32, eos_token_id=None, **sizes)).double().eval()
+
+    def forward(self, x):
+        options = {"do_sample": True, "max_new_tokens": 3, "num_return_sequences": 2}
+        return self.llama.generate((x > 0).long(), **options).view(len(x), -1)
 
 
 def assert_draws_as_one_process(rt, make, plan=None):
@@ -251,6 +265,13 @@ def test_a_preallocated_sequence_as_long_as_the_batch_has_one_processs_masks(rt)
 @ranks.case(sizes=[2], mesh="tensor=2")
 def test_sampling_from_repeated_samples_behind_split_layers_is_one_processs(rt):
     assert_draws_as_one_process(rt, sampling, {"0": "column", "2": "row", "3": "column"})
+
+
+@ranks.case(sizes=[2], slow=[2], mesh="tensor=2")
+def test_a_split_llama_generates_several_sequences_as_one_process_does(rt):
+    attention = "llama.model.layers.*.self_attn."
+    plan = {attention + "[qkv]_proj": "column", attention + "o_proj": "row", "llama.lm_head": "column"}
+    assert_draws_as_one_process(rt, Generating, plan)
 
 
 @ranks.case(sizes=[2])

@@ -60,6 +60,11 @@ def test_version_of():
     assert compat.version_of(x) == before + 1
 
 
+def test_is_collective():
+    assert compat.is_collective(torch.ops._c10d_functional.all_gather_into_tensor.default)
+    assert not compat.is_collective(torch.ops.aten.gather.default)
+
+
 def test_base_of():
     assert compat.base_of((x := torch.ones(2, 2))[0][:1]) is x
     assert compat.base_of(x) is None
