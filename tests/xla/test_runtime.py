@@ -233,9 +233,7 @@ def test_a_replicas_failure_ends_the_job_with_its_cause(tmp_path, fault, message
 
 def test_a_checkpoint_moves_between_the_cpu_and_xla(tmp_path):
     sharded = SPMD | {"mesh": {"shard": -1}}
-    assert_moves(
-        tmp_path, {"accelerator": "cpu", "strategy": "fsdp", "devices": 2}, sharded, REPLICAS, {"accelerator": "cpu"}
-    )
+    assert_moves(tmp_path, {"accelerator": "cpu", "devices": 2}, sharded, REPLICAS, {"accelerator": "cpu"})
 
 
 def preempted(rt):
