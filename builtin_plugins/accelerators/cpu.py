@@ -21,7 +21,7 @@ class Cpu(core.Accelerator):
         return usable_cores()
 
     def select_devices(self, devices: int | tuple[int, ...] | None) -> tuple[int, ...]:
-        """One by default, since one process already uses every core. There may be more processes than cores."""
+        """Choose one by default, since one process already uses every core. There may be more than cores."""
         return devices if isinstance(devices, tuple) else tuple(range(devices or 1))
 
     def device(self, index: int) -> torch.device:

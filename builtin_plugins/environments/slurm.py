@@ -44,7 +44,7 @@ class Slurm(Scheduled):
 
 
 def _is_shell(variables: Variables) -> bool:
-    """This process was typed into the shell of `salloc` or `srun --pty`, whose other tasks nobody types into."""
+    """Whether this process was typed into the shell of `salloc` or `srun --pty`, whose other tasks stay idle."""
     if (step := variables.text(_STEP) or "").isdecimal() and _NO_REAL_STEP <= float(step) < 2**32:
         return True
     if not variables.text("SLURM_PTY_PORT") or variables.text("SLURM_TASK_PID") == str(os.getpid()):

@@ -15,7 +15,7 @@ class Variables:
         return self._environ.get(name, "").strip() or None
 
     def first(self, *names: str) -> str | None:
-        """The first of these names that is set."""
+        """Return the first of these names that is set."""
         return next((name for name in names if self.text(name)), None)
 
     def require(self, *names: str, because: str) -> None:
@@ -33,7 +33,7 @@ class Variables:
         return int(text)
 
     def rank(self, name: str, size_name: str) -> tuple[int, int]:
-        """A rank, and the size that it has to stay below."""
+        """Read a rank, and the size that it has to stay below."""
         rank, size = self.number(name), self.number(size_name, least=1)
         if rank >= size:
             raise core.CoreError(

@@ -48,15 +48,15 @@ class Accelerator:
     pin_memory: bool = False
 
     def device_count(self) -> int:
-        """How many devices this process can see."""
+        """Count the devices that this process can see."""
         return 1
 
     def device(self, index: int) -> torch.device:
-        """The torch device with this index. Heavy imports belong here."""
+        """Return the torch device with this index. Heavy imports belong here."""
         raise CoreError(f"Accelerator {self.name!r} has no device(index) method. Its plugin has to define one.")
 
     def select_devices(self, devices: int | tuple[int, ...] | None) -> tuple[int, ...]:
-        """The indices that the `devices` setting stands for. `None` asks for what a launcher should use."""
+        """Return the indices that the `devices` setting stands for. `None` asks for what a launcher should use."""
         count = self.device_count()
         wanted = max(count, 1) if devices is None else devices
         if (max(wanted) + 1 if isinstance(wanted, tuple) else wanted) > count:
@@ -73,7 +73,7 @@ class Accelerator:
             )
 
     def option_names(self) -> Collection[str]:
-        """The keys that `config.options[name]` may hold. The runtime refuses others."""
+        """List the keys that `config.options[name]` may hold. The runtime refuses others."""
         return ()
 
     def setup(self, device: torch.device, environment: Environment) -> None:
@@ -97,13 +97,13 @@ class Accelerator:
         return tensor.to(device)
 
     def autocast(self, device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        """The context in which mixed precision runs."""
+        """Return the context in which mixed precision runs."""
         import torch
 
         return torch.autocast(device.type, dtype=dtype)
 
     def memory_stats(self, device: torch.device) -> Mapping[str, int]:
-        """Bytes under `allocated`, `peak` and `reserved`, as far as the device reports them."""
+        """Return bytes under `allocated`, `peak` and `reserved`, as far as the device reports them."""
         functions = {"allocated": "memory_allocated", "peak": "max_memory_allocated", "reserved": "memory_reserved"}
         figures = {key: _ask_torch(device, function, device) for key, function in functions.items()}
         return {key: figure for key, figure in figures.items() if figure is not None}
@@ -113,7 +113,7 @@ class Accelerator:
         _ask_torch(device, "manual_seed", seed)
 
     def get_rng_state(self, device: torch.device) -> torch.Tensor | None:
-        """The state of the device's own generator, on the CPU, or `None` if it has none."""
+        """Return the state of the device's own generator, on the CPU, or `None` if it has none."""
         state: torch.Tensor | None = _ask_torch(device, "get_rng_state", device)
         return state
 

@@ -70,7 +70,7 @@ def _one_of(*known: str) -> Callable[[object], str]:
 
 
 def _precision(value: object) -> str:
-    """Any plugin may offer one, so only the ranking knows all names."""
+    """Refuse other libraries' spellings. Any plugin may offer a precision, so only the ranking knows all names."""
     if (name := str(value).strip().lower()) in _ELSEWHERE or not isinstance(value, str | int):
         raise ValueError(suggest(_ELSEWHERE.get(name, name), PRECISIONS))
     return name
@@ -163,7 +163,7 @@ FLAG_SETTINGS = SETTINGS[:-2]
 
 
 def flag(name: str, value: object = None) -> str:
-    """A setting as one types it after `core run`."""
+    """Spell a setting as one types it after `core run`."""
     if isinstance(value, tuple):
         value = ",".join(map(str, value)) + "," * (len(value) == 1)
     elif isinstance(value, Mapping):
@@ -172,7 +172,7 @@ def flag(name: str, value: object = None) -> str:
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
-    """Other programs and plugins have `CORE_` variables too, so only those are named that are close to one of ours."""
+    """Describe the `CORE_` variables that are close to one of ours. The others may belong to other programs."""
     known, messages = [*FLAG_SETTINGS, "grace", "disable_plugins"], []
     for name in sorted(environ):
         if name.upper().startswith("CORE_") and name not in (f"CORE_{each.upper()}" for each in known):

@@ -39,7 +39,7 @@ class Environment:
     may_bind_devices: bool = False
 
     def option_names(self) -> Collection[str]:
-        """The keys that `config.options[name]` may hold. The runtime refuses others."""
+        """List the keys that `config.options[name]` may hold. The runtime refuses others."""
         return ()
 
     def locate(self, hosts: Sequence[str]) -> None:

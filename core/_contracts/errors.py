@@ -69,7 +69,7 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggest(word: str, known: Iterable[str], likely: Iterable[str] = ()) -> str:
-    """The cure for an unknown name: the nearest known one, and then all of them."""
+    """Word the cure for an unknown name: the nearest known one, and then all of them."""
     names = list(dict.fromkeys(known))
     if not names:
         return "There are none to choose from."

@@ -36,7 +36,7 @@ class Precision:
         self.accelerator = accelerator
 
     def option_names(self) -> Collection[str]:
-        """The keys that `config.options[name]` may hold. The runtime refuses others."""
+        """List the keys that `config.options[name]` may hold. The runtime refuses others."""
         return ()
 
     def check(self, device: torch.device) -> None:
@@ -50,16 +50,16 @@ class Precision:
         """
 
     def convert_input(self, tensor: Tensor) -> Tensor:
-        """Each tensor among the arguments of a model's call, once it is on the device and cast to `dtype`."""
+        """Convert each tensor among the arguments of a model's call, once it is on the device and cast to `dtype`."""
         return tensor
 
     def convert_output(self, tensor: Tensor) -> Tensor:
-        """Each tensor that a model's call returns. By default, what autocast has made narrow becomes float32."""
+        """Convert each tensor that a call returns. By default, what autocast has made narrow becomes float32."""
         is_narrow = self.autocast_dtype and tensor.is_floating_point() and tensor.element_size() == 2
         return tensor.float() if is_narrow else tensor
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
-        """The context around a model's calls, which is also `Runtime.autocast`."""
+        """Return the context around a model's calls, which is also `Runtime.autocast`."""
         import torch
 
         name = self.autocast_dtype

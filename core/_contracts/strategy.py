@@ -62,7 +62,7 @@ class Strategy:
         self.environment = environment
 
     def option_names(self) -> Collection[str]:
-        """The keys that `options` may hold. The runtime refuses others."""
+        """List the keys that `options` may hold. The runtime refuses others."""
         return ()
 
     @property
@@ -86,7 +86,7 @@ class Strategy:
             raise job.explain(0, code)
 
     def device_indices(self) -> tuple[int, ...]:
-        """The indices of the devices that this rank drives."""
+        """Return the indices of the devices that this rank drives."""
         environment, devices = self.environment, self.config.devices
         ranks, each = environment.local_world_size, self.devices_per_rank
         if self.config.device_count not in (None, ranks * each):
@@ -116,14 +116,14 @@ class Strategy:
         self.accelerator.teardown(self.device)
 
     def share_failure(self, failure: RankError, is_effect: bool) -> RankError | None:
-        """Called before `teardown` if this rank fails. With `is_effect` it has only lost its connection to another.
+        """Report this rank's failure, before `teardown`. With `is_effect` it has only lost its connection to another.
 
         Tell the other ranks of a failure of its own. For an effect, return the first cause, which is then raised.
         """
         return None
 
     def layout(self) -> Layout:
-        """Which ranks read different data, and which train one model. Asked once, after `setup`; alike on all ranks.
+        """Say which ranks read different data and which train one model, alike on all ranks. Asked after `setup`.
 
         By default all train one model, and neighbours along the mesh's tensor axis read the same data.
         """
@@ -147,14 +147,14 @@ class Strategy:
         return model
 
     def blocks(self, model: Module) -> Sequence[Module]:
-        """The submodules to hand to `shard_block` before `prepare_model`, so that the model is never whole here."""
+        """List the submodules for `shard_block`, which runs before `prepare_model` so that no model is ever whole."""
         return ()
 
     def shard_block(self, block: Module) -> None:
         """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
 
     def local_shard(self, tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
-        """This rank's boxes of a sharded tensor, and whether they are the copy that counts. `None` for any other.
+        """Return this rank's boxes of a sharded tensor, and whether they are the copy that counts. Else `None`.
 
         A box is a plain tensor in the sharded one's own memory, with the index at which it starts in each dimension.
         Of the ranks that hold the same boxes exactly one counts, so that a norm has each number once.
@@ -162,7 +162,7 @@ class Strategy:
         return None
 
     def suspend_sharding(self, model: Module) -> AbstractContextManager[Any]:
-        """Inside it, the model's calls run no collective. `Runtime.unsharded` then puts whole weights into it."""
+        """Return a context in which the model's calls run no collective, for `Runtime.unsharded`."""
         return nullcontext()
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
@@ -175,14 +175,14 @@ class Strategy:
                 group.update({option: False for option in ("foreach", "fused") if option in group})
 
     def state_dict(self) -> Mapping[str, Any]:
-        """Plain values and tensors of the strategy's own, the same on all ranks. Each checkpoint holds them."""
+        """Return the strategy's own plain values and tensors for a checkpoint. They are the same on all ranks."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Called when an optimizer has been loaded. `state` is empty if another strategy wrote the checkpoint."""
+        """Restore that state, after an optimizer has been loaded. It is empty if another strategy wrote it."""
 
     def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """What to call for a public method of a prepared model, such as `generate`. It may need whole weights."""
+        """Return what to call for a prepared model's public method, like `generate`, which may need whole weights."""
         return method
 
     def place_batch(self, tensor: Tensor) -> Tensor:
@@ -210,17 +210,17 @@ class Strategy:
         return None
 
     def all_gather(self, tensor: Tensor, group: Group | None) -> Tensor:
-        """A new tensor of shape `(ranks, len(tensor))`, in rank order. Any dtype may come."""
+        """Return a new tensor of shape `(ranks, len(tensor))`, in rank order. Any dtype may come."""
         self._require_one_rank("all_gather", group)
         return tensor.unsqueeze(0).clone()
 
     def all_reduce(self, tensor: Tensor, op: str, group: Group | None) -> Tensor:
-        """The `sum`, `min`, `max` or `product` over the ranks, of floats or int64. It may overwrite `tensor`."""
+        """Return the `sum`, `min`, `max` or `product` over the ranks, of floats or int64. It may be in `tensor`."""
         self._require_one_rank("all_reduce", group)
         return tensor
 
     def broadcast(self, tensor: Tensor, src: int, group: Group | None) -> Tensor:
-        """The tensor of global rank `src`. The others pass zeros, which it may overwrite."""
+        """Return the tensor of global rank `src`. The others pass zeros, which it may overwrite."""
         return self.all_gather(tensor, group)[group.ranks.index(src) if group else src]
 
     def all_to_all(self, tensor: Tensor, group: Group | None) -> Tensor:
@@ -230,7 +230,7 @@ class Strategy:
         return rows.reshape(len(rows), len(rows), -1)[:, group.ranks.index(rank) if group else rank].reshape(-1)
 
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
-        """Every member's `data`, in rank order. All have the same length, which is small and never 0.
+        """Return every member's `data`, in rank order. All have the same length, which is small and never 0.
 
         The ranks agree on their next step with it. The default goes through the device, and so waits for all that the
         device was asked to do. If the hosts have a line of their own, use that.

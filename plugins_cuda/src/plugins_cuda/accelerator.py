@@ -20,7 +20,7 @@ _NATIVE_BF16 = (8, 0)
 
 
 def built_for() -> list[str]:
-    """The architectures that torch has kernels for.
+    """List the architectures that torch has kernels for.
 
     Once a process has asked, torch refuses CUDA to all that it forks. So until CUDA is in use, a child asks.
     """

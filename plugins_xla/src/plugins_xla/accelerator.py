@@ -107,7 +107,7 @@ class Xla(core.Accelerator):
             self._recent = None
 
     def teardown(self, device: torch.device) -> None:
-        """XLA's runtime lasts as long as the process, and has no cache to give back."""
+        """Do nothing: XLA's runtime lasts as long as the process, and has no cache to give back."""
 
     def synchronize(self, device: torch.device) -> None:
         import_xla().sync(wait=True)

@@ -16,7 +16,7 @@ _DEVICES_OF_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0076"
 
 
 def chips() -> list[int]:
-    """For each chip of this machine, the number of its devices."""
+    """Count the devices of each chip of this machine."""
     found = []
     for card in PCI.glob("*"):
         with contextlib.suppress(OSError):
@@ -31,7 +31,7 @@ def _size(bounds: str) -> int | None:
 
 
 def is_one_process() -> bool:
-    """The user has told libtpu that one process holds all the chips that take part."""
+    """Whether the user has told libtpu that one process holds all the chips that take part."""
     return _size("TPU_PROCESS_BOUNDS") == 1
 
 
@@ -67,7 +67,7 @@ def _series(distribution: str) -> str | None:
 
 
 def problem(runtime: str, tpus: int) -> str | None:
-    """Why torch_xla would fail, or fall back to the CPU without saying so; with the cure."""
+    """Say why torch_xla would fail, or fall back to the CPU without saying so; with the cure."""
     ours, torch = _series("torch_xla"), _series("torch")
     if ours is None:
         return "torch_xla is not installed; run: pip install 'torch==2.9.*' 'torch_xla==2.9.*'"

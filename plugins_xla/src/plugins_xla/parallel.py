@@ -142,7 +142,7 @@ class XlaParallel(XlaStrategy):
         return result
 
     def _add(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        """The sum of a tensor that is zero on all replicas but one, in its own dtype."""
+        """Sum a tensor that is zero on all replicas but one, in its own dtype."""
         import torch
 
         if tensor.is_complex():

@@ -22,7 +22,7 @@ class Watchdog:
         threading.Thread(target=self._run, name="core-watch", daemon=True).start()
 
     def expect(self) -> None:
-        """A collective is about to be sent to the device."""
+        """Note that a collective is about to be sent to the device."""
         self._begun += 1
 
     def close(self) -> None:
