@@ -95,7 +95,7 @@ class BatchTracker:
         self._groups, self._comm = context.groups, context.groups.data
         self.even, self._numbers = Split((1,) * self._comm.world_size), itertools.count()
         self._passes: list[Pass] = []  # the latest is last
-        self._seen: set[Split] = set()
+        self._seen: dict[Split, bool] = {}  # with whether it has been fetched with gradients on
         self._kept = WeakValueDictionary[Split, Tensor]()  # a tensor of each uneven batch that the script still holds
         self._usual_rows: set[int] = set()  # of the inputs at even batches, which a batch of fillers could not have
         self._count: Any = None  # of the latest backward
@@ -109,7 +109,8 @@ class BatchTracker:
         current.unused, current.unaveraged = current.unused + 1, current.unaveraged + 1
         current.is_ahead, current.is_untrained = current.is_ahead or current.unused > 1, torch.is_grad_enabled()
         # A pass that is read ahead may have to stop at its ending, so let it do that at once.
-        self._seen |= {split, current.ending} if current.is_ahead and current.ending.shares else {split}
+        for each in (split, current.ending) if current.is_ahead and current.ending.shares else (split,):
+            self._seen[each] = self._seen.get(each) or current.is_untrained
         if split.shares and current.is_untrained:
             self._kept.update((split, tensor) for tensor in _tensors_in(content)[:1])
 
@@ -192,7 +193,7 @@ class BatchTracker:
         if not may_exchange:
             found = {split for use in uses for split in self._candidates_alone(use)}
         else:
-            ours = [(use.shapes, use.first is not None and int(checksum(use.first))) for use in uses]
+            ours = [(use.shapes, len(uses) > 1 and use.first is not None and int(checksum(use.first))) for use in uses]
             rows = gather_objects(self._comm, ours)
             if all(len(row) == len(ours) for row in rows):
                 # A call that is the same on all ranks, as on the names of the classes, belongs to no batch.
@@ -212,7 +213,9 @@ class BatchTracker:
         """Return the splits that a use allows, given the shapes on all ranks."""
         tensors = list(zip(*shapes, strict=False))
         rows, columns = ([[(*each, 0)[dim] for each in tensor] for tensor in tensors[:1]] for dim in (0, 1))
-        fitting = {split for split in (use.current if use.is_sure else self._seen) if any(map(split.fits, rows))}
+        # An evaluation's filler would fit any later data of one row.
+        seen = (split for split, trains in self._seen.items() if trains or use.current or not split.fillers)
+        fitting = {split for split in (use.current if use.is_sure else seen) if any(map(split.fits, rows))}
         if use.is_sure:
             if fitting or not tensors or any(each != shapes[0] for each in shapes):
                 return fitting or use.current
@@ -224,12 +227,12 @@ class BatchTracker:
         is_level = len(set(map(len, shapes))) == 1 and all(len(set(each)) == 1 for each in rows)
         if is_level and (not use.current or (tensors and not any(split.fillers for split in fitting))):
             return {self.even, *fitting}
-        return fitting or {self.even, *self._seen}
+        return fitting or {self.even, *(self._seen if use.current else self._kept)}
 
     def _candidates_alone(self, use: _Use) -> set[Split]:
         """Return the splits that a use allows inside `no_sync`, where a rank knows only its own shapes."""
         if use.current:
-            return use.current if use.is_sure else self._seen
+            return use.current if use.is_sure else set(self._seen)
         rows = [shape[0] for shape in use.shapes[:1]]
         return {self.even, *(split for split in self._kept if [split.sizes[self._comm.rank] or 1] == rows)}
 

@@ -89,6 +89,5 @@ def test_a_stateful_loader_shuffles_alike_whatever_seeded_it(rt):
     torch.manual_seed(rt.global_rank)
     loader = rt.prepare(raw := StatefulDataLoader(range(9), 2, shuffle=True))
     assert sorted(at for batch in loader for at in rt.gather_samples(batch).tolist()) == list(range(9))
-    with shared_folder(rt) as folder, told() as messages:
+    with shared_folder(rt) as folder, pytest.raises(core.CoreError, match="Save the one that prepare returned"):
         rt.save(folder, {"loader": raw})
-    assert not rt.is_global_zero or "Save the loader that prepare returned" in messages[0]

@@ -86,6 +86,17 @@ def test_other_data_is_not_weighed_as_the_last_batch(rt, samples, where):
     assert model[2].bias.grad == 1
 
 
+@ranks.case(each=[{"rows": (1, 1)}, {"rows": (3, 2)}])
+def test_an_evaluation_that_ended_in_a_filler_does_not_stop_a_loop_with_no_loader(rt, rows):
+    model, loader, reference = *rt.prepare(mlp(), DataLoader(regression(5), 2)), mlp()
+    with torch.no_grad():
+        assert len(torch.cat([rt.gather_samples(model(x)) for x, _ in loader])) == 5
+    all_ = regression(sum(rows), seed=1).tensors
+    rt.backward(plain_loss(model, *(each.split(rows)[rt.global_rank] for each in all_)), rows[rt.global_rank])
+    plain_loss(reference, *all_).backward()
+    assert_gradients(model, reference)
+
+
 @ranks.case(each=[{"mixed": mixed} for mixed in ("zip", "sum", "replay")])
 def test_one_loss_over_batches_that_are_split_differently_is_a_stop(rt, mixed):
     model, uneven, even = rt.prepare(mlp(), DataLoader(regression(3), 2), DataLoader(regression(4, 1), 2))
