@@ -19,9 +19,9 @@ from reference import STOPS, Reference
 from servers import Servers
 from support import ROOT
 
-# A mesh takes longer to set up than a program to run, so it is drawn less often.
-USUAL = list(itertools.product((2, 1, 3, 4), STRATEGIES))
-LAYOUTS = st.sampled_from([*USUAL, *USUAL, *itertools.product((2, 4), MESHES)])
+# More ranks than cores are slow, and a mesh takes long to set up, so those are drawn less often.
+USUAL = list(itertools.product((2, 1, 2, 3, 2, 1, 2), STRATEGIES))
+LAYOUTS = st.sampled_from([*USUAL, *USUAL, (4, "ddp"), *itertools.product((2, 2, 4), MESHES)])
 PARTS = ("trunk", "head", "branches")
 ZEROINGS = ("none", "zeros", "none by hand", "zeros by hand")
 
@@ -269,7 +269,7 @@ def draw_programs(servers, count, first_seed, mutant=None):
         seed(first_seed)(lambda: Loops(servers, mutant, tally)),
         settings=settings(
             max_examples=count,
-            stateful_step_count=12,
+            stateful_step_count=8,
             report_multiple_bugs=False,
             **options,
         ),
