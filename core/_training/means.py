@@ -8,12 +8,14 @@ instead, and stop unless the ranks' shares of the samples were the right weights
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from attrs import frozen
 from torch import Tensor
 
 from core._contracts.errors import CoreError
@@ -24,7 +26,17 @@ from core._utils.graphs import scalar_nodes_of
 from core._utils.trees import flatten
 
 _NLL, _DIVISION = "nll_loss", "division"  # the two kinds of mean
-_MEAN = 1  # torch's number for reduction="mean"
+_MEAN, _SUM = 1, 2  # torch's numbers for reduction=
+
+
+@frozen
+class _Mean:
+    """A term of a loss. `nodes` made its sums, and the first of those has `size` summands."""
+
+    kind: str
+    denominator: Tensor
+    nodes: list[Any]
+    size: int = 0
 
 
 class WeightedMeans:
@@ -40,38 +52,39 @@ class WeightedMeans:
         nodes = scalar_nodes_of(loss)[0]
         found = self._find(nodes, weight)
         # Several means of one kind may be one for each sample, which must not be weighed by its length.
-        if not may_exchange or len({kind for kind, _ in found.values()}) < len(found) or any(map(nodes.get, found)):
-            for _, denominator in found.values():
-                self._note(denominator, weight)
-            found = {}
+        is_unclear = len({each.kind for each in found}) < len(found) or any(nodes[each.nodes[0]] for each in found)
+        if is_unclear or not may_exchange:
+            for mean in found:
+                self._note(mean.denominator, weight)
+            found = []
+        weights = self._shares(found if weight else [], weight, loss) if may_exchange else {}
         with ExitStack() as hooks:
-            weights = self._shares(dict(found.values()) if weight else {}, loss) if may_exchange else {}
-            for node, (kind, _) in found.items() if weight else ():
-                # A division by 0 makes its NaN inside the node, so that is weighed on its way out.
-                register = node.register_prehook if kind == _NLL else node.register_hook
-                hooks.enter_context(register(partial(_weigh, weights[kind] / weight)))
-            yield next((weights[kind] for kind, _ in found.values()), None)
+            for mean in found if weight else ():
+                for node in mean.nodes:
+                    hooks.enter_context(node.register_prehook(partial(_weigh, weights[mean.kind] / weight)))
+            yield weights[found[0].kind] if found else None
 
-    def _shares(self, denominators: Mapping[str, Tensor], loss: Tensor) -> dict[str, Tensor]:
+    def _shares(self, found: list[_Mean], weight: float, loss: Tensor) -> dict[str, Tensor]:
         """Every rank takes part, also one whose loss has no such mean, as when it has no labels."""
         zero = torch.zeros((), dtype=torch.promote_types(loss.dtype, torch.float32), device=self._comm.device)
-        ours = torch.stack([denominators.get(kind, zero).reshape(()).to(zero) for kind in (_NLL, _DIVISION)])
-        totals = self._comm.reduce(ours.clone(), "sum", None)
-        return dict(zip((_NLL, _DIVISION), (ours * self._comm.world_size / totals).nan_to_num(0), strict=True))
+        denominators = {each.kind: each.denominator.reshape(()).to(zero) for each in found}
+        size = sum(each.size for each in found) if weight else torch.nan
+        ours = torch.stack([denominators.get(_NLL, zero), denominators.get(_DIVISION, zero), zero + size])
+        rows = self._comm.gather(ours, None)
+        labels, division = (ours * self._comm.world_size / rows.sum(0))[:2].nan_to_num(0)
+        # Where all ranks but the fillers divide equally many summands by the same number, that is a constant.
+        is_constant = ((rows[:, 1:] == ours[1:]).all(1) | rows[:, 2].isnan()).all()
+        return {_NLL: labels, _DIVISION: torch.where(is_constant, weight, division)}
 
-    def _find(self, nodes: Mapping[Any, bool], weight: float) -> dict[Any, tuple[str, Tensor]]:
+    def _find(self, nodes: Mapping[Any, bool], weight: float) -> list[_Mean]:
         """Find the means whose denominators can be read now, and arrange for the hidden ones to be noted."""
-        found = {}
+        found = _divided_sums(nodes)
         for node in nodes:
-            name, sources = node.name(), [source and source.name() for source, _ in node.next_functions]
-            if name.startswith("NllLoss") and compat.saved_by(node, "reduction") == _MEAN:
+            if (name := node.name()).startswith("NllLoss") and compat.reduction_of(node) == _MEAN:
                 if (labels := compat.saved_by(node, "target")) is None:  # in a checkpoint, only the gradient shows it
                     node.register_hook(lambda made, given: self._note(given[0] / made[0].abs().max(), weight))
                 else:
-                    found[node] = _NLL, _total_weight(node, self._shards.local([labels])[0])
-            elif name == "DivBackward0" and sources == ["SumBackward0", None]:
-                if _is_counted(divisor := compat.saved_by(node, "other")):
-                    found[node] = _DIVISION, divisor
+                    found.insert(0, _Mean(_NLL, _total_weight(node, self._shards.local([labels])[0]), [node]))
             elif name == "CompiledFunctionBackward":
                 for saved in node.saved_tensors:
                     if type(saved) is Tensor and not saved.dim() and saved.is_floating_point():
@@ -84,8 +97,8 @@ class WeightedMeans:
         """Look into the graph that a reentrant checkpoint builds during the backward."""
         outputs = function(*inputs)
         for output in (each for each in flatten(outputs) if isinstance(each, Tensor)):
-            for _, denominator in self._find(scalar_nodes_of(output)[0], weight).values():
-                self._note(denominator, weight)
+            for mean in self._find(scalar_nodes_of(output)[0], weight):
+                self._note(mean.denominator, weight)
         return outputs
 
     def _note(self, denominator: Tensor, weight: float) -> None:
@@ -103,9 +116,30 @@ class WeightedMeans:
                 raise CoreError(
                     "A loss is a mean over another number of labels or weights on each rank, as cross_entropy with "
                     "ignored labels is. That number cannot be used inside no_sync, a checkpoint or a compiled graph, "
-                    "or for one of several such means. Say what the loss is the mean of, as in "
-                    "rt.backward(loss, count=(labels != -100).sum()). If it is a mean over samples, give count=len(x)."
+                    "for one of several such means, or for one with a factor that trains. Say what the loss is the "
+                    "mean of, as in rt.backward(loss, count=(labels != -100).sum()), or count=len(x) for samples. With "
+                    "class weights, or terms over different labels, give count=len(x) and multiply each term by "
+                    "share / rt.mean(share), where share is the term's denominator divided by len(x)."
                 )
+
+
+def _divided_sums(nodes: Mapping[Any, bool]) -> list[_Mean]:
+    """Find the sums that are divided by a tensor. The denominator is the product of all divisors on their way."""
+    found: dict[Any, _Mean] = {}  # by the node of that division
+    ways: dict[Any, tuple[Any, list[Tensor]]] = {}
+    for node in nodes:
+        (division, divisors), name = ways.get(node, (None, [])), node.name()
+        if name == "DivBackward0" and node.next_functions[1][0] is None:
+            if (divisor := compat.saved_by(node, "other")) is not None:
+                division, divisors = node if _is_counted(divisor) else division, [*divisors, divisor.reshape(())]
+        elif division and (name.startswith("SumBackward") or compat.reduction_of(node) == _SUM):
+            if node.next_functions[0][0]:
+                size = math.prod(compat.shape_of_result(*node.next_functions[0]))
+                mean = _Mean(_DIVISION, math.prod(divisors[1:], start=divisors[0]), [], size)
+                found.setdefault(division, mean).nodes.append(node)
+            continue
+        ways.update((source, (division, divisors)) for source, _ in node.next_functions)
+    return list(found.values())
 
 
 def _total_weight(node: Any, labels: Tensor) -> Tensor:
@@ -116,13 +150,13 @@ def _total_weight(node: Any, labels: Tensor) -> Tensor:
     return total
 
 
-def _is_counted(divisor: Tensor | None) -> bool:
+def _is_counted(divisor: Tensor) -> bool:
     """Tell whether the script gave a tensor. torch saves a Python number as a tensor that decides no dtype."""
-    narrow = torch.float16 if divisor is not None and divisor.is_floating_point() else torch.int8
+    narrow = torch.float16 if divisor.is_floating_point() else torch.int8
     like = torch.zeros((), dtype=narrow, device="cpu")
-    return divisor is not None and torch.result_type(divisor, like) == divisor.dtype
+    return torch.result_type(divisor, like) == divisor.dtype
 
 
-def _weigh(factor: Tensor, gradients: tuple[Any, ...], *_: Any) -> tuple[Any, ...]:
+def _weigh(factor: Tensor, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
     first, factor = gradients[0], factor.to(gradients[0].device)
     return torch.where(factor == 0, 0, first * factor).to(first.dtype), *gradients[1:]

@@ -123,6 +123,11 @@ def shape_of_result(node: Any, position: int) -> tuple[int, ...]:
     return (0,) if metadata.is_nested_tensor else tuple(metadata.shape)
 
 
+def reduction_of(node: Any) -> int | None:
+    """Return the `reduction=` of one of torch's losses as a number, or `None` for any other operation."""
+    return getattr(node, "_saved_reduction", None)
+
+
 def saved_by(node: Any, name: str) -> Any:
     """Return what an operation saved for its backward, or `None` if hooks hold it, as those of checkpointing do.
 

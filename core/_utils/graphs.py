@@ -26,20 +26,21 @@ def scalar_nodes_of(output: Tensor) -> tuple[dict[Any, bool], list[tuple[int, ..
     """Walk back from a loss through the operations on single numbers.
 
     Returns:
-        Their nodes, each with whether its number was stacked with others, and the shapes of the larger tensors that
-        those numbers were reduced from.
+        Their nodes from the loss down, each with whether its number was stacked with others or multiplied by one
+        that has a gradient too, and the shapes of the larger tensors that those numbers were reduced from.
     """
     nodes: dict[Any, bool] = {}
     shapes = []
     waiting: list[Any] = [(output.grad_fn, output.output_nr, False)]
     while waiting:
-        node, position, is_stacked = waiting.pop()
+        node, position, is_mixed = waiting.pop()
         if node is None or node in nodes:
             continue
         shape, stacks = compat.shape_of_result(node, position), node.name().startswith("StackBackward")
         if shape not in ((), (1,)) and not stacks:
             shapes.append(shape)
         else:
-            nodes[node] = is_stacked
-            waiting += [(*edge, is_stacked or stacks) for edge in node.next_functions]
+            nodes[node], edges = is_mixed, node.next_functions
+            is_product = node.name() in ("MulBackward0", "DivBackward0") and all(source for source, _ in edges)
+            waiting += [(*edge, is_mixed or stacks or is_product) for edge in edges]
     return nodes, shapes

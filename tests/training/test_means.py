@@ -33,6 +33,10 @@ def tokens(model, x, y, **options):
     return F.cross_entropy(model(x).flatten(0, 1), y.flatten(), **options)
 
 
+def errors(model, x):
+    return model(x).square().sum(-1)
+
+
 LOSSES = {
     "ignored": tokens,
     "image": lambda model, x, y: F.cross_entropy(model(x).movedim(-1, 1), y),
@@ -40,6 +44,10 @@ LOSSES = {
     "smoothed": lambda model, x, y: tokens(model, x, y, label_smoothing=0.1, weight=CLASS_WEIGHTS),
     "with others": lambda model, x, y: tokens(model, x, y) / 3 + model(x).square().mean(0).sum() / 2,
     "mse": lambda model, x, y: F.mse_loss(model(x)[..., 0], x[..., 0], weight=(y >= 0).double()),
+    "negated": lambda model, x, y: -(0.5 * (errors(model, x) * (y >= 0)).sum((0, 1))) / (y >= 0).sum(),
+    "two sums": lambda model, x, y: (tokens(model, x, y, reduction="sum") + model(x)[y >= 0].sum()) / (y >= 0).sum(),
+    "constant": lambda model, x, y: (model(x).square().mean((0, 1)) * CLASS_WEIGHTS).sum() / CLASS_WEIGHTS.sum(),
+    "variance": lambda model, x, y: errors(model, x).sum() / (2 * CLASS_WEIGHTS[0] ** 2) / len(x),
     "skipped": lambda model, x, y: tokens(model, x, y) if (y >= 0).any() else model(x).sum() * 0,
 }
 
@@ -62,6 +70,7 @@ HIDDEN = {
     "reentrant": lambda model, x, y: checkpoint(tokens, model, x.requires_grad_(), y, use_reentrant=True),
     "compiled": compiled,
     "two": lambda model, x, y: tokens(model, x, y) + tokens(model, -x, y),
+    "learnt factor": lambda model, x, y: tokens(model, x, y) * model[2].bias[0].exp(),
     "stacked": lambda model, x, y: torch.stack([tokens(model, x, y), tokens(model, -x, y)]).sum(),
 }
 
@@ -87,13 +96,13 @@ def test_a_denominator_that_cannot_be_used_is_a_stop_only_if_it_matters_and_a_co
 
 
 @ranks.case
-def test_several_means_over_different_counts_can_be_weighed_by_hand(rt):
+def test_several_means_over_different_labels_and_weights_can_be_weighed_by_hand(rt):
     def loss(model, x, y):
         total = 0
         for labels in (y, y.roll(1, 1).masked_fill(y == 0, -100)):
-            share = (labels >= 0).sum() / len(x)
-            share = share.double() / rt.mean(share.double()) if type(model) is not nn.Sequential else 1
-            total = total + tokens(model, x, labels) * share
+            share = CLASS_WEIGHTS[labels[labels >= 0]].sum() / len(x)
+            share = share / rt.mean(share) if type(model) is not nn.Sequential else 1
+            total = total + tokens(model, x, labels, weight=CLASS_WEIGHTS) * share
         return total
 
     data, reference = TensorDataset(*tagged(8)[[0, 1, 5]]), tagger()
