@@ -223,13 +223,6 @@ class _Loading:
         optimizers = Optimizers(self._parts)
         stored = self._stored(entry["state"])
         optimizers.check_order(name, optimizers.names(optimizer, self._state), self._renamed(entry.get("names")))
-        had_schedule = any("initial_lr" in group for group in stored.get("param_groups", ()))
-        if had_schedule and not any("initial_lr" in group for group in optimizer.param_groups):
-            self._matching.require(
-                f"{name} had a scheduler when it was saved, and has none yet. One that is made later may start the "
-                "rate anew.",
-                "Make the scheduler before load, and put it into the state.",
-            )
         if is_divided(optimizer):
             whole = materialise(stored)
             self._steps.append(lambda: optimizer.load_state_dict(whole))
@@ -237,6 +230,13 @@ class _Loading:
             self._steps.append(optimizers.plan(name, optimizer, stored, self._stored(entry["parameters"])))
         else:  # it wraps others, in a form of its own
             self._objects.append((name, optimizer, optimizers.placed(stored, parameters_of(optimizer))))
+        had_schedule = any("initial_lr" in group for group in stored.get("param_groups", ()))
+        if had_schedule and not any("initial_lr" in group for group in optimizer.param_groups):
+            self._matching.require(
+                f"{name} had a scheduler when it was saved, and has none yet. One that is made later may start the "
+                "rate anew.",
+                "Make the scheduler before load, and put it into the state.",
+            )
         by_rank = [rank["entries"].get(name) for rank in self._ranks]
         is_local = any(by_rank) and self._same_layout and not self._shards.in_use
         if is_local:

@@ -67,6 +67,8 @@ class Pass:
     is_open: bool = True
     is_ahead: bool = False  # the script has fetched two batches before using either, so any of them may be meant
     is_untrained: bool = False  # its last batch was fetched with gradients on, and has had no backward
+    is_trained: bool = False  # its last batch has had a backward
+    is_gathered: bool = False  # `gather_samples` has been called for one of its batches
 
 
 @frozen(eq=False)
@@ -108,6 +110,7 @@ class BatchTracker:
         current.last, self._unaveraged, self._latest = split, split, None
         current.unused, current.unaveraged = current.unused + 1, current.unaveraged + 1
         current.is_ahead, current.is_untrained = current.is_ahead or current.unused > 1, torch.is_grad_enabled()
+        current.is_trained = False
         # A pass that is read ahead may have to stop at its ending, so let it do that at once.
         for each in (split, current.ending) if current.is_ahead and current.ending.shares else (split,):
             self._seen[each] = self._seen.get(each) or current.is_untrained
@@ -118,10 +121,13 @@ class BatchTracker:
         current.is_open, self._latest = False, None
 
     def _current(self, trains: bool) -> list[Pass]:
-        """Return the passes whose last batch waits to be used, or else the latest one that is under way."""
+        """Return the passes whose last batch waits to be used, or else those under way that may still be meant."""
         passes = [each for each in self._passes if each.is_open or each.unused or (each.is_ahead and not trains)]
         waiting = [each for each in passes if (each.is_untrained if trains else each.unused or each.is_ahead)]
-        return waiting or [each for each in passes if each.is_open][-1:]
+        latest = [each for each in passes if each.is_open][-1:]
+        if latest and latest[0].is_trained and not trains:  # a metric may be about any batch of the step
+            latest = [each for each in passes if each.is_open and each.is_trained]
+        return waiting or latest
 
     def _use(self, passes: list[Pass], shapes: Shapes, first: Tensor | None = None) -> _Use:
         is_sure = bool(passes) and not any(each.is_ahead for each in passes)
@@ -148,7 +154,7 @@ class BatchTracker:
             uses = sorted(calls, key=lambda each: each.number) or [self._use(passes, scalar_nodes_of(loss)[1])]
             split = self._choose("backward", uses, count is not None, may_exchange)
         for each in passes:
-            each.unused, each.is_untrained = 0, False
+            each.unused, each.is_untrained, each.is_trained = 0, False, True
         return split.weight(self._comm.rank, self._groups.parts)
 
     def weight_in_mean(self, count: Any) -> float:
@@ -173,12 +179,20 @@ class BatchTracker:
 
     def match_outputs(self, length: int) -> Split | None:
         """Return the split of the batch that this many per-sample outputs belong to, if they belong to one."""
+        for each in self._passes[-1:]:
+            is_batch = any(length in (1, *split.sizes) for split in self._seen)
+            if each.last.fillers and not (each.is_open or each.is_gathered or is_batch):
+                raise CoreError(
+                    "gather_samples is about one batch, but this call may cover a whole pass, whose last batch left a "
+                    "rank only a filler. Call it inside the loop, for each batch, and join what it returns. For "
+                    "values that are no loader's samples, use rt.all_gather."
+                )
         if not (passes := self._current(trains=False)):
             return None
         if not (split := passes[-1].last).replicated:
             self._check_order(passes, self._groups.world)
             split = self._choose("gather_samples", [self._use(passes, [(length,)])], True, may_exchange=True)
-        passes[-1].unused = 0
+        passes[-1].unused, passes[-1].is_gathered = 0, True
         return split
 
     def _choose(self, name: str, uses: list[_Use], is_counted: bool, may_exchange: bool) -> Split:

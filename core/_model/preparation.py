@@ -63,6 +63,7 @@ class Preparation:
     def prepare_model(self, model: nn.Module, plan: Mapping[str, Any] | None) -> nn.Module:
         """Place, split and shard a model, and return its view. `plan` is what `Strategy.use_plan` takes."""
         if model in self._models:
+            self._events.placing(model)  # a layer may have been replaced by one with the same parameters
             self.prepare_new_layers()
             return model if is_prepared(model) else make_view(model, model, self._caller(model))
         if is_prepared(model):  # by a runtime that has been closed, or a copy of a prepared model

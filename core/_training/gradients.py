@@ -119,6 +119,8 @@ class Gradients:
 
     def _after_plain_backward(self) -> None:
         """End `loss.backward()` with a reduction, as DDP does."""
+        if not any(each.grad is not None and self.states.has_changed(each) for each in self._models.parameters()):
+            return  # `autograd.grad` has passed through a sharded block
         self._tracker.check_unweighted()
         if self.counter.is_local:
             raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")

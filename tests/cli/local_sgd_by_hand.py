@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import core
+from core._utils import compat
 
 INNER, BATCH, STEPS = 3, 2, 9
 warnings.simplefilter("error", core.CoreWarning)
@@ -37,9 +38,9 @@ def by_hand(ranks):
     return start.state_dict()
 
 
-def exchanges(rt):
-    """Of every process group, and of the sockets between the ranks."""
-    return sum(rt.strategy._world._count_calls().values())
+def exchanges():
+    """Of every process group."""
+    return sum(compat.count_collectives().values())
 
 
 def train(steps, load=False, save=False):
@@ -50,13 +51,13 @@ def train(steps, load=False, save=False):
         if load:
             rt.load("local-sgd", state)
         for x, y in itertools.islice(state["loader"], steps):
-            before = exchanges(rt)
+            before = exchanges()
             state["optimizer"].zero_grad()
             rt.backward(nn.functional.mse_loss(state["model"](x), y), count=len(x))
             rt.clip_grad_norm(state["model"], 1.0)
             rt.optimizer_step(state["optimizer"])
             state["step"] += 1
-            assert (exchanges(rt) > before) == (state["step"] % INNER == 0)
+            assert (exchanges() > before) == (state["step"] % INNER == 0)
         if save:
             rt.save("local-sgd", state)
         return rt.world_size, state["model"].state_dict()

@@ -144,8 +144,10 @@ def images(rt, size, folder):
     state["average"], mixup = rt.prepare(average), timm.data.Mixup(0.8, 1.0, num_classes=3)
 
     def step(batch):
+        before = numpy.random.get_state()
         numpy.random.seed(state["step"])
         x, y = (each.chunk(rt.world_size)[rt.global_rank] for each in mixup(*rt.all_gather(batch, cat_dim=0)))
+        numpy.random.set_state(before)
         rt.backward(F.cross_entropy(state["model"](x.double()), y.double()))
         rt.optimizer_step(state["optimizer"])
         state["optimizer"].zero_grad()
@@ -169,7 +171,6 @@ def train(name, folder, resumes):
     """The first run saves on its way, and the second goes on from there."""
     with core.Runtime(seed=0, timeout=60, exact=name == "images") as rt, warnings.catch_warnings():
         warnings.simplefilter("error", core.CoreWarning)
-        warnings.filterwarnings("ignore", ".*The training loop draws")  # mixup's numbers are the same on all ranks
         state, step, result = USES[name](rt, GLOBAL_BATCH // rt.world_size, folder)
         state |= {"epoch": 0, "step": 0}
         if resumes:

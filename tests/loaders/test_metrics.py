@@ -173,3 +173,21 @@ def test_the_position_follows_another_batch_size_and_needs_no_stored_count():
         list(itertools.islice(first, 3))
         second.load_state_dict({key: each for key, each in first.state_dict().items() if key != "batches"})
         assert [second.position, *(second.position for _ in second)] == [1, 2, 3, 4, len(second)]
+
+
+@ranks.case(sizes=[3])
+def test_a_mean_after_a_step_on_two_unlike_batches_is_a_stop(rt):
+    model, *loaders = rt.prepare(mlp(), DataLoader(regression(4), 2), DataLoader(regression(12), 2))
+    for first, second in zip(*loaders, strict=False):
+        rt.backward(loss := plain_loss(model, *first), count=len(first[0]))
+        rt.backward(plain_loss(model, *second), count=len(second[0]))
+        with pytest.raises(core.CoreError, match="This mean may be about several batches"):
+            rt.mean(loss)
+
+
+@ranks.case(sizes=[3])
+def test_gathering_a_whole_pass_that_ended_in_a_filler_is_a_stop(rt):
+    model, loader = rt.prepare(mlp(), DataLoader(regression(13), 2))
+    outputs = torch.cat([model(x) for x, _ in loader])
+    with pytest.raises(core.CoreError, match="may cover a whole pass"):
+        rt.gather_samples(outputs)

@@ -50,6 +50,15 @@ def test_the_gradients_of_shards_cannot_be_asked_for_and_the_model_trains_afterw
     assert_same(gradients(model), gradients(reference))
 
 
+@ranks.case
+def test_the_gradient_of_an_input_is_no_plain_backward(rt):
+    def adversarial(model, x, y):
+        (slope,) = torch.autograd.grad(plain_loss(model, x := x.clone().requires_grad_(), y), x)
+        return plain_loss(model, x.detach() + 0.1 * slope.sign(), y)
+
+    assert_parity(rt, mlp(), regression(11), adversarial)
+
+
 def gradients(model):
     return whole({name: each.grad for name, each in model.named_parameters() if each.grad is not None})
 
