@@ -83,3 +83,10 @@ def test_it_stops_where_it_cannot_tell_whether_a_batch_is_a_filler(rt):
     batches = list(loader)
     with pytest.raises(core.CoreError, match="drop_last=True"):
         model(batches[0][0])
+
+
+@ranks.case
+def test_layers_that_are_converted_later_count_once_the_model_is_prepared_again(rt):
+    reference, x = nn.Sequential(nn.BatchNorm1d(4)).double(), regression(2 * rt.world_size).tensors[0]
+    model = rt.prepare(nn.SyncBatchNorm.convert_sync_batchnorm(rt.prepare(copy.deepcopy(reference))))
+    assert_same(model(x.chunk(rt.world_size)[rt.global_rank]), reference(x).chunk(rt.world_size)[rt.global_rank])
