@@ -79,7 +79,7 @@ lint: .venv/.ready
 docs: .venv/.ready
 	$(BIN)/mkdocs build --strict
 
-# Prints the tables of docs/performance.md, and draws its plot into build/.
+# Prints the tables of docs/performance.md, and draws a plot into build/.
 bench: export BENCH_RESULTS := build/bench.jsonl
 bench: export PYTHONPATH := tests
 bench: .venv-bench/.ready .venv-xla/.ready

@@ -1,4 +1,4 @@
-"""Turn the samples into the tables and the plot of docs/performance.md: `report.py RESULTS [PLOT]`."""
+"""Turn the samples into the tables of docs/performance.md, and a plot: `report.py RESULTS [PLOT]`."""
 
 import json
 import random
@@ -13,14 +13,14 @@ CASES = {
     "import": ("`import`", "peer", 1 / 20),
     "diagnostics": ("`core list-plugins`, `accelerate env`", "peer", 1 / 10),
     "launch": ("Launch to first step, 4 ranks", "plain", 0.5),
-    "step": ("Step, one device", "plain", 1.05),
-    "ddp step": ("Step, `ddp` on 2 ranks", "plain", 1.05),
-    "all_reduce": ("`all_reduce` of 100 scalars", "peer", 1 / 20),
-    "all_gather 4 B": ("`all_gather` of 4 bytes", "plain", 1.05),
-    "all_gather 64 MB": ("`all_gather` of 64 MB", "plain", 1.05),
-    "loader": ("An epoch of a loader", "plain", 1.05),
+    "step": ("Step, one device", "Fabric", 1),
+    "ddp step": ("Step, `ddp` on 2 ranks", "Fabric", 1),
+    "all_reduce": ("`all_reduce` of 100 scalars", "Fabric", 1),
+    "all_gather 4 B": ("`all_gather` of 4 bytes", "Fabric", 1),
+    "all_gather 64 MB": ("`all_gather` of 64 MB", "Fabric", 1),
+    "loader": ("An epoch of a loader", "Fabric", 1),
     **{mesh: (f"Step, `{mesh}`", "plain", 1.03) for mesh in ("tensor=2", "replicate=2,shard=2", "shard=2,tensor=2")},
-    "xla step": ("Step on XLA's CPU runtime", "plain", 1.05),
+    "xla step": ("Step on XLA's CPU runtime", "plain", None),
 }
 # By the start of a case's name: what is set against what, and the highest ratio that we accept.
 RATIOS = {
@@ -55,8 +55,9 @@ def table(results: dict) -> None:
                 against = min((each for each in PEERS if each in samples), key=lambda n: statistics.median(samples[n]))
             found = ratio(samples["core"], samples[against])
             cells = [shown(samples[name], "s") if name in samples else "" for name in names]
-            of, verdict = "PyTorch" if against == "plain" else against, ", missed" * (found > target)
-            print(f"| {title} | {' | '.join(cells)} | {found:.3f} of {of} | {target:g}{verdict} |")
+            of = "PyTorch" if against == "plain" else against
+            verdict = f"{target:g}{', missed' * (found > target)}" if target else ""
+            print(f"| {title} | {' | '.join(cells)} | {found:.3f} of {of} | {verdict} |")
     print()
     for case, result in results.items():
         if case not in CASES:

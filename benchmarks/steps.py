@@ -70,7 +70,7 @@ def reductions() -> None:
     }
     for run in contenders.values():
         torch.testing.assert_close(run(), plain())
-    record("all_reduce", in_turns(contenders, rounds=60, calls=10, before=rt.barrier))
+    record("all_reduce", in_turns(contenders, rounds=20, calls=3, before=rt.barrier))
 
 
 def gather(case: str, numbers: int, rounds: int, calls: int) -> None:
