@@ -160,6 +160,14 @@ def mlp(seed=0, dtype=torch.float64):
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype)
 
 
+def one_ahead(loader):
+    held = next(batches := iter(loader))
+    for batch in batches:
+        yield held
+        held = batch
+    yield held
+
+
 def plain_loss(model, x, y):
     return mse_loss(model(x), y)
 

@@ -120,9 +120,9 @@ def plan_weights(
         stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
     sources = _match(name, live, stored, matching, skipped)
     kept = {key: each for key, each in live.items() if key not in sources and _plain(key) in skipped}
-    if others := [key for key, each in kept.items() if not _starts_alike(each, skipped[_plain(key)], shards)]:
+    if changed := [key for key, each in kept.items() if not _starts_alike(each, skipped[_plain(key)], shards)]:
         matching.require(
-            f"{name}'s {_some(others, 3)} were left out by skip_frozen, and had other values then.",
+            f"{name}'s {_some(changed, 3)} were left out by skip_frozen, and had other values then.",
             "Load the base weights first. What they learnt before they were frozen is not here.",
         )
     copies, others = {}, {}
@@ -144,9 +144,8 @@ def plan_weights(
         for target, pieces in copies.values():
             pieces.copy_to(target)
         live.update(others)
-        model.load_state_dict(
-            live
-        )  # for the module's own hooks and extra state; the weights are copied onto themselves
+        # This is for the module's own hooks and extra state. The weights are copied onto themselves.
+        model.load_state_dict(live)
 
     return load
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from support import loss_scale
+from support import loss_scale, one_ahead
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -85,14 +85,6 @@ LOSSES = {
     "smoothed": lambda *batch: classified(*batch, label_smoothing=0.2),
     "class weights": lambda *batch: classified(*batch, weight=torch.tensor([0.5, 1, 3], dtype=torch.float64)),
 }
-
-
-def one_ahead(loader):
-    held = next(batches := iter(loader))
-    for batch in batches:
-        yield held
-        held = batch
-    yield held
 
 
 def left_by_break(loader):

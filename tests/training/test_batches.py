@@ -4,21 +4,13 @@ import itertools
 
 import pytest
 import torch
-from support import Ranks, assert_same, mlp, plain_loss, regression
+from support import Ranks, assert_same, mlp, one_ahead, plain_loss, regression
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
 
 import core
 
 ranks = Ranks(2)
-
-
-def one_ahead(loader):
-    held = next(batches := iter(loader))
-    for batch in batches:
-        yield held
-        held = batch
-    yield held
 
 
 WAYS = {
