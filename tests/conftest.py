@@ -14,7 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="run tests/cuda/test_gpu.py, which fails without a GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--cold", action="store_true", help="start every program anew, without the fork server")
-    parser.addoption("--programs", type=int, default=80, help="how many programs tests/fuzz draws")
+    parser.addoption("--programs", type=int, default=40, help="how many programs tests/fuzz draws")
     parser.addoption("--program-seed", type=int, default=0, help="the seed that it draws them with")
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import core
-from core._utils import compat
+from builtin_plugins import compat
 
 INNER, BATCH, STEPS = 3, 2, 9
 warnings.simplefilter("error", core.CoreWarning)
