@@ -69,14 +69,6 @@ def test_a_mesh_chooses_the_strategy():
         core.launch(print, strategy="xla_parallel", mesh="tensor=2")
 
 
-def test_cpu_ranks_split_layers_rightly_on_this_oldest_torch_too():
-    ((norms, found, _), _) = core.launch(stint, "hand-written", accelerator="cpu", mesh="tensor=2")
-    expected, expected_norms = train_plainly(build("hand-written", torch.float32)[0])
-    assert norms == pytest.approx(expected_norms, rel=1e-5)
-    assert_same(found, expected, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_this_torch_cannot_both_shard_and_split_on_cpu_ranks():
-    with pytest.raises(core.RankError, match="Install a newer torch"):
+def test_this_torch_is_too_old_for_a_mesh_of_cpu_ranks():
+    with pytest.raises(core.CoreError, match=r"fsdp: it needs torch 2\.13"):
         core.launch(print, accelerator="cpu", mesh="shard=2,tensor=2")
