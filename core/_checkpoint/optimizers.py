@@ -166,6 +166,7 @@ def averaged(ranks: Sequence[Mapping[str, Any] | None], size: int) -> dict[str, 
         return None
     zeros = sorted({at for each in records for at in each.get("zeros", ())})
     result: dict[str, Any] = {"gradients": {}, "base": {}, "zeros": zeros, "unshared": False}
+    result["assigned"] = sorted({at for each in records for at in each.get("assigned", ())})
     for at in sorted({at for each in records for at in each["gradients"]}):
         states = [_state_of(each, at) for each in records]
         totals = [

@@ -44,6 +44,7 @@ def record_of(gradients: Gradients, parameters: list[Tensor]) -> dict[str, Any] 
         "gradients": {at: each.grad for at, each in unused.items()},
         "base": {at: base[id(each)] for at, each in unused.items() if id(each) in base},
         "zeros": [at for at, stage in stages.items() if stage is Stage.EMPTY],
+        "assigned": [at for at in unused if stages[at] is Stage.LOCAL and id(unused[at]) not in states.reached],
         "unshared": gradients.counter.is_local,
         "sets": [
             {"scale": None, "counts": _counts(key.count), "parameters": [position[id(each)] for each in members]}
@@ -69,11 +70,12 @@ def restore(
     gradients.states.stamp(parameters, Stage.EMPTY)
     gradients.counter.is_local |= record["unshared"]
     gradients.counter.base |= {id(parameters[at]): each for at, each in record["base"].items()}
+    loaded = {id(parameters[at]) for at in record["gradients"]}
     for state in record.get("sets", [{**record, "parameters": range(len(parameters))}]):
         stored = [at for at in state["parameters"] if at in record["gradients"]]
         for at in stored:
             parameters[at].grad = record["gradients"][at]
-            gradients.states.reached.add(id(parameters[at]))
+        gradients.states.reached.update(id(parameters[at]) for at in stored if at not in record.get("assigned", ()))
         tensors = [record[part][at] for part in ("gradients", "base") for at in stored if at in record[part]]
         shards.multiply(tensors, 1 / (state["scale"] or 1))
         for key, members in gradients.states.grouped(parameters[at] for at in state["parameters"]).items():
@@ -83,7 +85,7 @@ def restore(
                     False,
                     Count(shared, local, counts["closed"] or bool(counts.get("edited"))),
                 )
-            filled = [each for each in members if id(each) in gradients.states.reached]
+            filled = [each for each in members if id(each) in loaded]
             gradients.mark(key, filled, filled if is_local else ())
     if gradients.loss_scale and record["gradients"]:
         gradients.loss_scale.begin_round()

@@ -298,3 +298,27 @@ def test_gradients_that_are_clipped_again_after_their_step_are_saved(tmp_path, p
         rt.save(tmp_path, state := {"model": model, "optimizer": optimizer})
         rt.load(tmp_path, state)
         assert_same([each.grad for each in model.parameters()], expected, atol=0)
+
+
+@ranks.case(sizes=[2])
+def test_assigned_gradients_can_be_added_to_after_a_load(rt):
+    def add(model, x, y):
+        gradients = torch.autograd.grad(plain_loss(model, x, y), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+    def new():
+        model = rt.prepare(mlp())
+        return {"model": model, "optimizer": rt.prepare(torch.optim.SGD(model.parameters(), 0.1))}
+
+    saved, loaded, reference, data = new(), new(), mlp(), regression(4).tensors
+    ours = [each.chunk(2)[rt.global_rank] for each in data]
+    add(saved["model"], *ours)
+    with shared_folder(rt) as folder:
+        rt.save(folder / "run", saved)
+        rt.load(folder / "run", loaded)
+    add(loaded["model"], *ours)
+    rt.optimizer_step(loaded["optimizer"])
+    (2 * plain_loss(reference, *data)).backward()
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    assert_same(loaded["model"].state_dict(), reference.state_dict())
