@@ -315,8 +315,8 @@ def test_assigned_gradients_can_be_added_to_after_a_load(rt):
     ours = [each.chunk(2)[rt.global_rank] for each in data]
     add(saved["model"], *ours)
     with shared_folder(rt) as folder:
-        rt.save(folder / "run", saved)
-        rt.load(folder / "run", loaded)
+        rt.save(f"{folder}/run", saved)
+        rt.load(f"{folder}/run", loaded)
     add(loaded["model"], *ours)
     rt.optimizer_step(loaded["optimizer"])
     (2 * plain_loss(reference, *data)).backward()
