@@ -64,9 +64,8 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         self.failure = self._done_at = None
         self._main.streams.clear()
         self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
-        handlers = {
-            sign: signal.getsignal(sign) for sign in _TAKEN_BY_TORCH
-        }  # local_cause relay; torch's end the ranks
+        # Our handlers pass a signal on, and those that torch puts in their place would end the ranks.
+        handlers = {sign: signal.getsignal(sign) for sign in _TAKEN_BY_TORCH}
         pids: dict[int, Any] = super().start_ranks(worker_group)
         for sign, handler in handlers.items():
             signal.signal(sign, handler)

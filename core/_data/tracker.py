@@ -22,7 +22,7 @@ from core._distributed.objects import gather_objects
 from core._model.context import Context
 from core._utils.checksums import checksum
 from core._utils.graphs import nodes_of, scalar_nodes_of
-from core._utils.trees import flatten
+from core._utils.trees import tensor_leaves
 
 Shapes = list[tuple[int, ...]]
 _MARK = "core.use"  # the key under which the autograd nodes of a model's outputs hold its call
@@ -115,7 +115,7 @@ class BatchTracker:
         for each in (split, current.ending) if current.is_ahead and current.ending.shares else (split,):
             self._seen[each] = self._seen.get(each) or current.is_untrained
         if split.shares and current.is_untrained:
-            self._kept.update((split, tensor) for tensor in _tensors_in(content)[:1])
+            self._kept.update((split, tensor) for tensor in tensor_leaves(content)[:1])
 
     def finish(self, current: Pass) -> None:
         current.is_open, self._latest = False, None
@@ -134,12 +134,12 @@ class BatchTracker:
         return _Use({each.last for each in passes}, is_sure, shapes, first, next(self._numbers))
 
     def _note_call(self, inputs: Any, result: Any) -> None:
-        if self._seen and (tensors := [each for each in _tensors_in(inputs) if each.dim()]):
+        if self._seen and (tensors := [each for each in tensor_leaves(inputs) if each.dim()]):
             passes = self._current(torch.is_grad_enabled())
             self._latest = self._use(passes, [tuple(each.shape) for each in tensors], tensors[0].detach())
             if passes and not passes[-1].last.shares and passes[-1].last.sizes[0] > 1:
                 self._usual_rows.add(len(tensors[0]))
-            for node in filter(None, (each.grad_fn for each in _tensors_in(result))):
+            for node in filter(None, (each.grad_fn for each in tensor_leaves(result))):
                 node.metadata[_MARK] = self._latest  # type: ignore[index]
                 for each in passes:
                     each.unused *= not each.is_open
@@ -302,7 +302,3 @@ class BatchTracker:
                     "Either some ranks have made more passes over it than others (each `iter(loader)` starts an "
                     "epoch), or its sampler has a generator of its own that is not seeded alike on all ranks."
                 )
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [each for each in flatten(tree) if isinstance(each, Tensor) and not each.is_nested]

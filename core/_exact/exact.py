@@ -21,7 +21,7 @@ from core._utils.checksums import is_due
 from core._utils.events import Events, FetchedBatch
 from core._utils.graphs import nodes_of
 from core._utils.seeds import derive, positions
-from core._utils.trees import flatten
+from core._utils.trees import flatten, tensor_leaves
 
 _MOST_REMEMBERED = 1024
 
@@ -162,7 +162,7 @@ class Exact:
         self.has_begun = True
         if torch.is_grad_enabled() and not _is_in_backward():
             self.look_for_outside_draws()
-        inputs = [each for each in flatten((args, kwargs)) if isinstance(each, Tensor) and not each.is_nested]
+        inputs = tensor_leaves((args, kwargs))
         batch, host, state = self._batch_of(inputs), positions(), torch.get_rng_state()
         calls = batch.calls[1] if batch.calls[0] == self._steps else 0
         # A script that has put the generator back, as for a second pass with the same masks, gets the same draws.

@@ -12,6 +12,7 @@ from torch import nn
 
 from core._contracts.errors import CoreError, log, nearest, suggest, warn
 from core._distributed.communicator import Communicator
+from core._utils import compat
 
 Plan = Mapping[str, Any] | Literal["whole"] | None
 Styles = dict[str, Any]  # by a module's full path
@@ -21,7 +22,7 @@ _STYLES = ("column", "row", "whole")
 _OWN_STYLES = dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "embedding_colwise"), "column")
 _OWN_STYLES |= dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "embedding_rowwise"), "row")
 # The names under which `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPED = ("_checkpoint_wrapped_module", compat.COMPILED_MODULE)
 # Where attention modules keep the width of a head, or else the number of heads.
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")

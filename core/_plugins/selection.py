@@ -131,9 +131,10 @@ class Selection:
 
     def check_not_alone(self) -> None:
         """Stop a process that was started as one of several and would train alone, unless it was told to."""
+        if self.config.environment or self.joins_machines or self._has_peers():
+            return
         for each in self.rankings["environment"].candidates:
-            is_meant = self.config.environment or self.joins_machines or self._has_peers()
-            if isinstance(each.answer, Decline) and each.answer.stop and not is_meant:
+            if isinstance(each.answer, Decline) and each.answer.stop:
                 raise CoreError(f"{each.answer.reason}. If it is meant to train alone, set CORE_ENVIRONMENT=local.")
 
     def _has_peers(self) -> bool:

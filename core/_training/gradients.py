@@ -119,14 +119,15 @@ class Gradients:
 
     def _after_plain_backward(self) -> None:
         """End `loss.backward()` with a reduction, as DDP does."""
-        if not any(each.grad is not None and self.states.has_changed(each) for each in self._models.parameters()):
+        parameters = list(self._models.parameters())
+        if not any(each.grad is not None and self.states.has_changed(each) for each in parameters):
             return  # `autograd.grad` has passed through a sharded block
         self._tracker.check_unweighted()
         if self.counter.is_local:
             raise CoreError("loss.backward() cannot follow a counted backward under no_sync. Use rt.backward.")
         if is_reduced := not self.reducer.pauses and not self._lazy:
-            self.reducer.reduce([each for each in self._models.parameters() if each.requires_grad])
-        sets = self.states.grouped(self._models.parameters())
+            self.reducer.reduce([each for each in parameters if each.requires_grad])
+        sets = self.states.grouped(parameters)
         for gradient_set in sets:
             gradient_set.close_count()
         self._after_backward(sets, is_reduced)

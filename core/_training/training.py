@@ -140,8 +140,9 @@ class Training:
         gradients = self._gradients
         if gradients.is_idle:
             return False, closure
-        overflowed = gradients.settle(parameters, may_wait=self._is_due(optimizer))
-        self._context.events.stepping(optimizer, self._is_due(optimizer))
+        compares = self._is_due(optimizer)
+        overflowed = gradients.settle(parameters, may_wait=compares)
+        self._context.events.stepping(optimizer, compares)
         if closure is None:
             return overflowed, None
         # An optimizer such as SAM uses the gradients that are there before it calls its closure.

@@ -81,10 +81,8 @@ def restore(
         for key, members in gradients.states.grouped(parameters[at] for at in state["parameters"]).items():
             if counts := state["counts"]:
                 shared, local = map(gradients.counter.number, (counts["shared"], counts["local"]))
-                gradients.is_idle, key.count = (
-                    False,
-                    Count(shared, local, counts["closed"] or bool(counts.get("edited"))),
-                )
+                key.count = Count(shared, local, counts["closed"] or bool(counts.get("edited")))
+                gradients.is_idle = False
             filled = [each for each in members if id(each) in loaded]
             gradients.mark(key, filled, filled if is_local else ())
     if gradients.loss_scale and record["gradients"]:

@@ -77,6 +77,11 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any
     return leaves
 
 
+def tensor_leaves(tree: Any) -> list[Tensor]:
+    """List the leaves that are tensors with a shape, which nested ones lack."""
+    return [each for each in flatten(tree) if isinstance(each, Tensor) and not each.is_nested]
+
+
 def unflatten(tree: Any, leaves: Iterable[Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """Build a tree like `tree`, with `leaves` in place of what `flatten` found."""
     remaining = iter(leaves)
