@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # A few compilations are normal: the first steps, a short batch, a rate that reaches exactly 0.
 _WATCHED_STEPS, _TOO_MANY = 12, 10
+# In a forked process, the first backward rebuilds autograd's engine. Two threads that do so at once can hang.
+_first_backward = threading.Lock()
 
 
 def import_xla() -> ModuleType:
@@ -40,7 +43,7 @@ def _check_autograd(device: torch.device) -> None:
     import torch
 
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with _first_backward, torch.inference_mode(False), torch.enable_grad():
             (torch.empty((), device=device, requires_grad=True) * 2).backward()
     except RuntimeError as error:
         if "device_ready_queues" not in str(error):
