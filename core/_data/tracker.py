@@ -296,7 +296,7 @@ class BatchTracker:
         """Compare each pass once, at a call that is a collective anyway: one rank alone may look into a loader."""
         for each in (each for each in passes if each.is_open and each.order is not None):
             order, each.order = each.order or 0, None
-            if any(row != [order] for row in comm.gather_integers([order])):
+            if not comm.are_equal(order):
                 raise CoreError(
                     "The ranks read a prepared loader in different orders, so samples would be lost and repeated. "
                     "Either some ranks have made more passes over it than others (each `iter(loader)` starts an "

@@ -116,7 +116,11 @@ class Communicator:
         return self.strategy.all_gather_bytes(data, self.group)
 
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
-        return [any(column) for column in zip(*self.gather_bytes(bytes(flags)), strict=True)]
+        return [any(column) for column in zip(*set(self.gather_bytes(bytes(flags))), strict=True)]
+
+    def are_equal(self, digest: int) -> bool:
+        """Tell whether all members have the same digest, of at most 63 bits."""
+        return len(set(self.gather_bytes(digest.to_bytes(8, "little", signed=True)))) == 1
 
     def gather_integers(self, values: Sequence[int], group: Group | None = None) -> list[list[int]]:
         """Gather each member's `values`, of which all have equally many."""

@@ -99,6 +99,12 @@ def gather_objects(comm: Communicator, value: Any, group: Group | None = None) -
     return [message.open(contents, comm.device) for message, contents in map(pickle.loads, rows)]
 
 
+def first_problem(comm: Communicator, problem: str | None) -> tuple[str | None, list[int]]:
+    """Return the problem of the first rank that has one, and all such ranks. Without any, each sends one byte."""
+    ranks = [rank for rank, row in enumerate(comm.gather_bytes(bytes([problem is not None]))) if row[0]]
+    return broadcast_object(comm, problem, ranks[0]) if ranks else None, ranks
+
+
 def broadcast_object(comm: Communicator, value: Any, src: int = 0, group: Group | None = None) -> Any:
     """Copy `src`'s value to all members. Its tensors travel as tensors, in one exchange for each dtype."""
     message, tensors = _seal(value if comm.rank == src else None, comm.rank)

@@ -110,7 +110,7 @@ class Exact:
         self._steps += 1
         self._earlier.clear()
         compares = is_due(self._steps) or self._strategy.config.debug
-        if compares and any(row != [self._draws] for row in self._groups.gradients.gather_integers([self._draws])):
+        if compares and not self._groups.gradients.are_equal(self._draws):
             self.refuse(
                 "The ranks have made different random draws in their calls of a model",
                 "Let every rank call it equally often, on a batch of a prepared loader or on equally many samples, "

@@ -21,6 +21,7 @@ from core._model.same_data import SameData
 from core._model.view import Caller, is_prepared, make_view, unwrap
 from core._utils import compat
 from core._utils.references import TensorMap
+from core._utils.seeds import derive
 
 
 class Preparation:
@@ -188,7 +189,8 @@ class Preparation:
                 f"{owner}.{lazy[0]} has no shape yet, so the ranks cannot start from the same weights. "
                 "Run one batch through the model before prepare."
             )
-        layouts = gather_objects(self._comm, [f"{name} {tuple(each.shape)} {each.dtype}" for name, each in tensors])
+        described = [f"{name} {tuple(each.shape)} {each.dtype}" for name, each in tensors]
+        layouts = [] if self._comm.are_equal(derive(described)) else gather_objects(self._comm, described)
         for rank, layout in enumerate(layouts):
             for ours, theirs in zip([*layouts[0], "nothing more"], [*layout, "nothing more"], strict=False):
                 if ours != theirs:

@@ -45,8 +45,7 @@ class SameData:
         had_parted = self._randomness.align()
         if not (had_parted or is_due(self._count) or self._comm.strategy.config.debug):
             return
-        ours = [hash(tuple((*each.shape, int(checksum(each))) for each in tensors))]
-        if any(row != ours for row in self._comm.gather_integers(ours)):
+        if not self._comm.are_equal(hash(tuple((*each.shape, int(checksum(each))) for each in tensors))):
             ranks = self._comm.group.ranks if self._comm.group else range(self._comm.world_size)
             cure = (
                 "One of them has seeded or drawn random numbers alone. Seed by rt.data_rank, and draw on all ranks or "

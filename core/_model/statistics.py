@@ -47,7 +47,7 @@ class RunningStatistics:
             self._synchronize()
             # One rank may have used a copy alone.
             buffers = self._models.synced_buffers(modules)
-            if all(row == [len(buffers)] for row in self._comm.gather_integers([len(buffers)])):
+            if self._comm.are_equal(len(buffers)):
                 _average(self._comm, buffers)
 
 

@@ -19,6 +19,7 @@ from core._model.context import Context
 from core._model.placement import KERNEL_OPTIONS
 from core._model.statistics import has_statistics
 from core._utils.checksums import checksum
+from core._utils.seeds import derive
 
 _WEIGHT = (
     "Something wrote to it differently on each rank: a layer that sets itself from its batch, as an Embedding with "
@@ -67,7 +68,7 @@ class Replicas:
             for key, value in group.items()
             if key not in KERNEL_OPTIONS and _is_setting(value)
         }
-        first, *others = gather_objects(self._comm, ours)
+        first, *others = [ours] if self._comm.are_equal(derive(ours)) else gather_objects(self._comm, ours)
         for rank, other in enumerate(others, 1):
             for key, value in first.items():
                 if key in other and repr(value) != repr(other[key]) and value != other[key]:
@@ -81,7 +82,7 @@ class Replicas:
         weights = [each for each in self._models.parameters() if not each.is_meta]
         modules = (each for each in self._models.modules() if buffers and not has_statistics(each))
         tensors = [*weights, *(each for each in self._models.synced_buffers(modules) if not each.is_meta)]
-        if len({count for (count,) in self._comm.gather_integers([len(tensors)])}) > 1:
+        if not self._comm.are_equal(len(tensors)):
             raise CoreError(
                 "The ranks' models no longer have the same weights and buffers. Make each change to a prepared model "
                 "on every rank."
@@ -102,12 +103,25 @@ class Replicas:
         sums = iter(torch.stack([each.to(found[0].device) for each in found]).tolist() if found else [])
         places = [hash(tuple((start, tuple(local.shape)) for local, start in each)) for each in boxes]
         contents = [hash(tuple(next(sums) for _ in each)) for each in boxes]
+        if self._sums_agree(tensors, [hash(each) % 2**31 for each in zip(places, contents, strict=True)]):
+            return []
         rows = self._comm.gather_integers(places + contents)
         return [
             at
             for at in range(len(tensors))
             if len({(row[at], row[len(tensors) + at]) for row in rows}) > len({row[at] for row in rows})
         ]
+
+    def _sums_agree(self, tensors: Sequence[Tensor], hashes: Sequence[int]) -> bool:
+        """Compare the mean of each tensor's hash over all ranks with that over the ranks whose boxes count.
+
+        The two are equal if all copies are, and that takes no rank's numbers to any other.
+        """
+        counts = [bool(self._models.shards.counted(each)) for each in tensors]
+        ours = [[each, each * flag, flag] for each, flag in zip(hashes, counts, strict=True)]
+        sums = self._comm.reduce(torch.tensor(ours, device="cpu").reshape(-1).to(self._comm.device), "sum", None)
+        ranks = self._comm.world_size
+        return all(total * number == part * ranks for total, part, number in sums.cpu().reshape(-1, 3).tolist())
 
     def _name(self, tensor: Tensor) -> str:
         names = (

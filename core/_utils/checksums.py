@@ -6,6 +6,8 @@ import contextlib
 import hashlib
 import io
 import pickle
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -39,21 +41,29 @@ def checksum(tensor: Tensor) -> Tensor:
     return total
 
 
-def digest(value: Any) -> tuple[int, bool]:
+def _on_host(tensor: Tensor) -> int:
+    flat = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    summed: Callable[[Tensor], int]
+
+    def persistent_id(self, item: object) -> Any:
+        if isinstance(item, Tensor):  # its pickle holds an address
+            return tuple(item.shape), self.summed(item)
+        if isinstance(item, set | frozenset):  # its order differs from one process to the next
+            return sorted(digest(each) for each in item)
+        return getattr(item, "__qualname__", "") if isinstance(item, type) else None
+
+
+def digest(value: Any, summed: Callable[[Tensor], int] = _on_host) -> tuple[int, bool]:
     """Hash any value, alike in every process. Also returns whether all of it could be read, which takes pickling."""
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: object) -> Any:
-            if isinstance(item, Tensor):  # its pickle holds an address
-                return tuple(item.shape), int(checksum(item.cpu()))
-            if isinstance(item, set | frozenset):  # its order differs from one process to the next
-                return sorted(digest(each) for each in item)
-            return getattr(item, "__qualname__", "") if isinstance(item, type) else None
-
-    pickler = Pickler(body := io.BytesIO())
+    pickler = _Pickler(body := io.BytesIO())
+    pickler.summed = summed
     pickler.fast = True  # so that it does not matter which of the equal parts are one object
     is_whole = False
-    with contextlib.suppress(pickle.PicklingError, TypeError, ValueError, RecursionError):
+    with contextlib.suppress(pickle.PicklingError, TypeError, ValueError, RecursionError, RuntimeError):
         pickler.dump(value)
         is_whole = True
     return int.from_bytes(hashlib.blake2b(body.getvalue(), digest_size=7).digest(), "little"), is_whole

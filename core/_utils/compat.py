@@ -19,6 +19,8 @@ __all__ = ["TorchDispatchMode"]
 
 # The attribute under which `torch.compile` keeps a module, and so a part of its `state_dict` keys.
 COMPILED_MODULE = "_orig_mod"
+# The same for `checkpoint_wrapper`, which keeps it out of the keys.
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 
 # What `iter` of a DataLoader gives.
 LoaderIterator = _BaseDataLoaderIter
