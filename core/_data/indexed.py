@@ -92,7 +92,7 @@ class IndexedReader:
         inner.pin_memory |= self._accelerator.pin_memory
         return inner, feed
 
-    def read(self, seed: int, epoch: int, start: Any) -> Iterator[Batch]:
+    def read(self, seed: int, epoch: int, start: Any, is_strict: bool) -> Iterator[Batch]:
         steps = self._order().steps(derive(seed, self._rank) if self._is_own else seed, epoch, start or 0)
         if callable(set_epoch := getattr(self._loader.dataset, "set_epoch", None)):
             set_epoch(epoch)

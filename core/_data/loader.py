@@ -178,7 +178,7 @@ class Loader:
         self._loaders.context.randomness.split_streams()
         progress = self._progress
         reading = progress.begin(self._loader)
-        batches = self._reader.read(self._order_seed(), reading.epoch, reading.position)
+        batches = self._reader.read(self._order_seed(), reading.epoch, reading.position, reading.is_strict)
         progress.note(self._loader)
         return self._hand_out(batches, reading)
 

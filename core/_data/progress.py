@@ -19,6 +19,7 @@ class Reading:
     position: Any  # the reader's; None before the first batch
     generators: Mapping[str, Any]  # as they were when it began
     batches: int = 0  # that have been handed out
+    is_strict: bool = True  # a stream that is read again has to give the same samples
     overtaken: bool = False  # by a `load`
 
 
@@ -61,7 +62,9 @@ class Progress:
         if self.reading:
             self.reading.overtaken = True
         self.seed, self.epoch, self._resumes = state["seed"], state["epoch"], True
-        self.reading = Reading(self.epoch, state["position"], state["generators"], batches)
+        self.reading = Reading(
+            self.epoch, state["position"], state["generators"], batches, state.get("is_strict", True)
+        )
         set_generator_states(loader, state["generators"])
         self.note(loader)
 
