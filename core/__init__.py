@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from core._contracts.accelerator import Accelerator
 from core._contracts.config import Config
+from core._contracts.description import Conversion, Description
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, CoreWarning, RankError
 from core._contracts.hookspecs import hookimpl
@@ -15,9 +16,11 @@ from core._contracts.values import Decline, Group, Job, Layout, Offer, StepResul
 __all__ = [
     "Accelerator",
     "Config",
+    "Conversion",
     "CoreError",
     "CoreWarning",
     "Decline",
+    "Description",
     "Environment",
     "Group",
     "Job",

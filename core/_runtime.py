@@ -44,7 +44,7 @@ from core._model.same_data import SameData
 from core._model.statistics import RunningStatistics
 from core._model.sync_norm import SyncNorms
 from core._model.unsharded import Unsharded
-from core._plugins.routing import route
+from core._plugins.routing import describer, route
 from core._training.gradients import Gradients
 from core._training.preparing import prepare
 from core._training.replicas import Replicas
@@ -116,6 +116,7 @@ class Runtime:
     ) -> None:
         selection, notices = select({name: value for name, value in locals().items() if name != "self"})
         gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
+        selection.strategy.describe_model = describer(selection)
         Casts.of(selection.precision)  # refuse a plugin's unknown dtype before any device starts
         groups = start(selection, notices)
         comm = groups.world
@@ -198,7 +199,7 @@ class Runtime:
                 rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` checks the latter.
             plan: For models. A map from paths such as `"layers.*.up"` to `"column"`, `"row"`, `"whole"` or torch's
                 `ParallelStyle` says how to split layers along the mesh's tensor axis, and is ignored without one. By
-                default a transformers model has its own. `"whole"` in place of a map keeps a model unsharded.
+                default a library may give its own model one. `"whole"` in place of a map keeps a model unsharded.
 
         Returns:
             The prepared objects, in order. For one object, that object.

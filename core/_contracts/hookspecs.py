@@ -1,4 +1,4 @@
-"""The six hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
+"""The seven hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
 
 The four discovery hooks are asked of every plugin at every start, and by `core list-plugins`. Keep them, and the
 `build` of their offers, cheap: import neither torch nor a vendor library until a cheap look has found the hardware,
@@ -19,9 +19,10 @@ from core._contracts.values import Decline, Group, Offer, StepResult
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
     from torch.optim import Optimizer
 
-    from core import Accelerator, Config, Environment, Runtime
+    from core import Accelerator, Config, Description, Environment, Runtime
 
 PROJECT = "core"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -29,7 +30,7 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 DISCOVERY_HOOKS = ("create_accelerator", "create_precision", "detect_environment", "make_strategy")
 OPERATION_HOOKS = ("all_gather", "optimizer_step")
-HOOKS = DISCOVERY_HOOKS + OPERATION_HOOKS
+HOOKS = (*DISCOVERY_HOOKS, "describe_model", *OPERATION_HOOKS)
 
 Answer: TypeAlias = Offer | Decline | Sequence[Offer | Decline] | None
 
@@ -66,6 +67,17 @@ def make_strategy(config: Config, accelerator: Accelerator, environment: Environ
     """Offer a way to train on the chosen devices and ranks; `build` returns a `Strategy`. Asked last.
 
     The launcher asks too, before any rank exists. There `config.devices` says how many devices it is to use.
+    """
+
+
+@hookspec(firstresult=True)
+def describe_model(model: Module) -> Description | None:
+    """Say what your library knows of this model, or return `None` if it is none of the library's.
+
+    `prepare` asks about a model and its submodules, for their plans and blocks. `save` and `load` ask about the whole
+    model, inside any wrappers for compiling and checkpointing. Look for your library in `sys.modules`, and do not
+    import it: a script that has one of its models has done that. The first answer counts, and the built-in plugins are
+    asked last.
     """
 
 

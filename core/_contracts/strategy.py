@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
-    from core import Accelerator, Config, Environment, Group, Job
+    from core import Accelerator, Config, Description, Environment, Group, Job
 
 
 class Strategy:
@@ -31,6 +31,7 @@ class Strategy:
     Attributes:
         name: The offer's name. Filled in if left empty.
         device: This rank's device, from `setup` on.
+        describe_model: Asks the plugins what a library knows of a module. The runtime sets it before `setup`.
         axes: The axes of a mesh that it can serve. It is set aside where `config.mesh` needs another.
         mesh: torch's mesh for `config.mesh`, from `setup` on, if the strategy has one.
         devices_per_rank: How many devices one rank drives.
@@ -46,6 +47,7 @@ class Strategy:
 
     name: str = ""
     device: torch.device
+    describe_model: Callable[[Module], Description | None]
     axes: Collection[str] = ("replicate",)
     mesh: DeviceMesh | None = None
     devices_per_rank: int = 1

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from core._contracts.description import Description
 from core._contracts.errors import CoreError, log, nearest, suggest, warn
 from core._distributed.communicator import Communicator
 from core._utils import compat
@@ -18,11 +19,8 @@ Plan = Mapping[str, Any] | Literal["whole"] | None
 Styles = dict[str, Any]  # by a module's full path
 
 _STYLES = ("column", "row", "whole")
-# The styles in a transformers model's own plan. A layer with any other stays whole, which changes no result.
-_OWN_STYLES = dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "embedding_colwise"), "column")
-_OWN_STYLES |= dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "embedding_rowwise"), "row")
 # The names under which `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
-_WRAPPED = ("_checkpoint_wrapped_module", compat.COMPILED_MODULE)
+_WRAPPED = (compat.CHECKPOINTED_MODULE, compat.COMPILED_MODULE)
 # Where attention modules keep the width of a head, or else the number of heads.
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads")
@@ -40,7 +38,7 @@ def resolve_plans(plan: Any, models: Sequence[nn.Module], comm: Communicator) ->
     plans: dict[nn.Module, Styles | None] = {}
     for model in models:
         is_split = any(hasattr(each, "device_mesh") for each in model.parameters())
-        styles = _matched(model, given) if given is not None else {} if is_split else _own_plan(model, size)
+        styles = _matched(model, given) if given is not None else {} if is_split else _own_plan(model, size, comm)
         notices = list(_untie(model, styles))
         _check_sizes(model, styles, size)
         if not styles and not is_split and given is None:
@@ -65,7 +63,7 @@ def _parsed(plan: Any) -> dict[str, Any]:
     parsed = {path.strip(): each.strip().lower() if isinstance(each, str) else each for path, each in plan.items()}
     for path, style in parsed.items():
         if isinstance(style, str) and style not in _STYLES:
-            cure = suggest(_OWN_STYLES.get(style, style), _STYLES)
+            cure = suggest(next((each for each in _STYLES if each[:3] in style), style), _STYLES)
             raise CoreError(f"The plan's style {style!r} for {path!r} is not valid. {cure}")
     return parsed
 
@@ -112,18 +110,18 @@ def _matched(model: nn.Module, plan: Mapping[str, Any]) -> Styles:
     return styles
 
 
-def _own_plan(model: nn.Module, size: int) -> Styles:
+def _own_plan(model: nn.Module, size: int, comm: Communicator) -> Styles:
+    """Join the plans that libraries give for the model and its submodules."""
     styles: Styles = {}
     paths = {module: path for path, module in model.named_modules()}
-    for prefix, owner in model.named_modules():
-        for pattern, name in (vars(owner).get("_tp_plan") or {}).items():
-            for path, module in owner.named_modules(prefix=prefix):
-                if name in _OWN_STYLES and _fits(path, f"{prefix}.{pattern}".lstrip(".")):
-                    layer, style = _layer(module), _OWN_STYLES[name]
-                    stands_alone = name not in ("colwise", "rowwise") or not pattern.count(".")
-                    # A vocabulary often has an odd size, which is no reason to refuse the model.
-                    if _can_split(layer) and not (stands_alone and _width(layer, style) % size):
-                        styles[paths[layer]] = style
+    for owner in paths:
+        description = comm.strategy.describe_model(owner) or Description()
+        optional = description.optional_splits()
+        for pattern, style in _parsed(description.plan()).items():
+            layers = (_layer(module) for path, module in owner.named_modules() if _fits(path, pattern))
+            for layer in filter(_can_split, layers):
+                if pattern not in optional or _width(layer, style) % size == 0:
+                    styles[paths[layer]] = style
     return styles
 
 

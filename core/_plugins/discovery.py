@@ -13,7 +13,7 @@ from attrs import define, field, frozen
 
 from core._contracts import hookspecs
 from core._contracts.errors import CoreError, describe, suggest, warn
-from core._contracts.hookspecs import DISCOVERY_HOOKS, HOOKS, PROJECT
+from core._contracts.hookspecs import HOOKS, OPERATION_HOOKS, PROJECT
 
 if TYPE_CHECKING:
     import importlib_metadata as metadata
@@ -189,7 +189,7 @@ def _checked(hook: str, function: Callable[..., Any], marks: pluggy.HookimplOpts
     wrapper = bool(marks.get("wrapper"))
     if marks.get("hookwrapper"):
         raise Faulty(f"{hook} uses hookwrapper=True. Use wrapper=True, and `return (yield)`.")
-    if wrapper and hook in DISCOVERY_HOOKS:
+    if wrapper and hook not in OPERATION_HOOKS:
         raise Faulty(f"{hook} cannot be wrapped; only all_gather and optimizer_step can.")
     if wrapper != inspect.isgeneratorfunction(function):
         raise Faulty(f"{hook} needs both wrapper=True and a `yield`, or neither.")

@@ -8,7 +8,8 @@ from typing import Any
 import pluggy
 
 from core._contracts import hookspecs
-from core._contracts.errors import CoreError
+from core._contracts.description import Description
+from core._contracts.errors import CoreError, describe
 from core._plugins.discovery import ARGUMENTS, Implementation, Plugin
 from core._plugins.selection import Selection
 
@@ -55,6 +56,28 @@ def route(selection: Selection, hook: str, expected: type) -> Operation:
         return result
 
     return wrapped
+
+
+def describer(selection: Selection) -> Callable[[Any], Description | None]:
+    """Return the function that asks the plugins about a model. Ours come last, so that any other can overrule them."""
+    loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
+    loaded.sort(key=lambda plugin: plugin.distribution == hookspecs.PROJECT)
+    answerers = [pair for plugin in loaded for pair in _of(plugin, "describe_model", wrapper=False)]
+
+    def answer(model: Any) -> Description | None:
+        for plugin, implementation in answerers:
+            cure = f"Repair the plugin, or block it with CORE_DISABLE_PLUGINS={plugin.name}."
+            try:
+                result = implementation({"model": model})
+            except Exception as error:
+                raise CoreError(f"describe_model of plugin {plugin} raised {describe(error)}. {cure}") from error
+            if isinstance(result, Description):
+                return result
+            if result is not None:
+                raise CoreError(f"describe_model of plugin {plugin} returned {result!r}, not a Description. {cure}")
+        return None
+
+    return answer
 
 
 def _of(plugin: Plugin, hook: str, *, wrapper: bool) -> list[tuple[Plugin, Implementation]]:

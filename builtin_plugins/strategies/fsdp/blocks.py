@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,17 +13,18 @@ from torch.distributed.fsdp import FSDPModule
 import core
 
 
-def choose_blocks(model: nn.Module, wanted: Any) -> list[nn.Module]:
+def choose_blocks(model: nn.Module, wanted: Any, described: Collection[nn.Module]) -> list[nn.Module]:
+    """Follow the user's option, or else take the layers of lists and the blocks that a library has `described`."""
     if adopted := [each for each in model.modules() if isinstance(each, FSDPModule)]:
         return [each for each in adopted if each is not model]
     uses = _uses(model)
     if wanted is None:
-        return list(_layers(model, uses, _size(model)))
+        return list(_layers(model, uses, _size(model), described))
     rules = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
     chosen = {
         name: each for name, each in model.named_modules() if name and any(_fits(rule, name, each) for rule in rules)
     }
-    if rules and not chosen and (usual := list(_layers(model, uses, _size(model)))):
+    if rules and not chosen and (usual := list(_layers(model, uses, _size(model), described))):
         raise core.CoreError(
             f"The fsdp option blocks={wanted!r} fits nothing in {type(model).__name__}. "
             f"Did you mean {type(usual[0]).__name__!r}? With several models, name the blocks of each."
@@ -54,12 +55,12 @@ def _fits(rule: Any, path: str, module: nn.Module) -> bool:
     )
 
 
-def _layers(module: nn.Module, uses: Counter[int], total: int) -> Iterator[nn.Module]:
+def _layers(module: nn.Module, uses: Counter[int], total: int, described: Collection[nn.Module]) -> Iterator[nn.Module]:
     """Yield the members of the outermost lists of layers. One that is most of the model is looked into instead."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
-        fit = is_list and _size(child) and is_called(child) and _stands_alone(child, uses)
-        inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total))
+        fit = (is_list or child in described) and _size(child) and is_called(child) and _stands_alone(child, uses)
+        inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total, described))
         yield from inner or ([child] if fit else [])
 
 

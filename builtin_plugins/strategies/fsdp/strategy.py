@@ -66,7 +66,10 @@ class Fsdp(ProcessGroupStrategy):
         self._placed: set[nn.Parameter] = set()  # the parameters that a block has taken, or left whole
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
-        return blocks.choose_blocks(model, self.options.get("blocks"))
+        described = {
+            block for each in filter(None, map(self.describe_model, model.modules())) for block in each.blocks()
+        }
+        return blocks.choose_blocks(model, self.options.get("blocks"), described)
 
     def shard_block(self, block: Any) -> None:
         if self._splitting:

@@ -1,0 +1,73 @@
+"""The contract for what a model library knows of its own models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+
+@frozen
+class Conversion:
+    """How some tensors of a library's folder become weights of the model.
+
+    Attributes:
+        keys: The tensors' keys in the folder.
+        convert: Takes those tensors by key, and returns weights by the model's keys. It is first called with meta
+            tensors. One that it returns as it is has only been renamed, and each rank then reads only its own part.
+    """
+
+    keys: tuple[str, ...]
+    convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+
+class Description:
+    """What a library knows of one model, as the answer to `describe_model`. The defaults say nothing special.
+
+    The model may be sharded, and one rank may ask alone, so no method may call it or read its weights. Keys are those
+    of its `state_dict`, without the levels that compiling and checkpointing add.
+
+    Attributes:
+        weights_name: The name of the weights' file in a folder, without its suffix.
+    """
+
+    weights_name: str = "model"
+
+    def plan(self) -> Mapping[str, str]:
+        """Return the default plan for the tensor axis: `"column"` or `"row"` by paths such as `"layers.*.up"`."""
+        return {}
+
+    def optional_splits(self) -> Collection[str]:
+        """List the paths of the plan whose layers stay whole, without an error, if the axis does not divide them."""
+        return ()
+
+    def blocks(self) -> Sequence[Module]:
+        """List the submodules whose weights are best gathered together."""
+        return ()
+
+    def files(self) -> Mapping[str, str | None]:
+        """Return the text of a folder's other files by name. `None` stands for one that would mislead the library."""
+        return {}
+
+    def to_folder(self, weights: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        """Return the tensors of a folder by key, given meta tensors for the weights. Each has to be a view of one.
+
+        It is called at a save, so that `core export` needs neither the model nor the library.
+
+        Raises:
+            CoreError: The model cannot be exported as a folder. The save succeeds, and `core export` shows the message.
+        """
+        return weights
+
+    def from_folder(self, stored: Sequence[str], keys: Collection[str]) -> Iterable[Conversion]:
+        """Say how the tensors `stored` in a file or folder become the model's `keys`. Others are taken as they are."""
+        return ()
+
+    def optional_keys(self, keys: Collection[str]) -> Collection[str]:
+        """List those of the model's `keys` that a folder need not hold, as an adapter's lacks the base model."""
+        return ()
