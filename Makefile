@@ -93,6 +93,7 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/exact.py
 	.venv-bench/bin/python benchmarks/scale.py
 	.venv-bench/bin/python benchmarks/checkpoints.py
+	.venv-bench/bin/python benchmarks/metadata.py
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
 	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS) build/performance.png
 

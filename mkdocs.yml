@@ -27,6 +27,7 @@ nav:
       - plugin-reference.md
   - Reference:
       - api.md
+      - checkpoint-format.md
       - support.md
       - performance.md
       - architecture.md

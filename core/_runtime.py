@@ -367,7 +367,7 @@ class Runtime:
         state: Mapping[str, Any],
         *,
         wait: bool = True,
-        keep: int = 1,
+        keep: int | None = None,
         skip_frozen: bool = False,
     ) -> Future[None] | None:
         """Write a checkpoint to `path`, which then holds either all of it or all of the older one.
@@ -378,7 +378,8 @@ class Runtime:
             path: The checkpoint's folder, or any fsspec URL such as `s3://bucket/run`.
             state: Names for models, optimizers, prepared loaders, other objects with `state_dict`, and plain values.
             wait: With `False` it returns once the state is copied to the host, and writes in the background.
-            keep: How many versions the path keeps, this one included.
+            keep: How many whole versions the path keeps, this one included. By default it keeps as many as it did, and
+                a new path keeps 1.
             skip_frozen: Leave out the weights that need no gradients. `load` then does not ask for them.
 
         Returns:
@@ -386,7 +387,7 @@ class Runtime:
                 a failure that the script has not had from it.
 
         Raises:
-            CoreError: On every rank, if any of them failed.
+            CoreError: On every rank, if any of them failed, or if weights have become NaN since the path's last save.
         """
         self._check_sharded("save")
         self._begin("save")
@@ -408,13 +409,14 @@ class Runtime:
 
         Args:
             path: A folder or a URL that `save` wrote. Or one model's weights: a `.pt` or `.safetensors` file, or a
-                folder with `model.safetensors` or its index.
+                folder that its library wrote.
             state: As for `save`. Objects that it leaves out are not loaded.
             back: 0 is the newest version, and 1 the one before it.
             missing_ok: Return `False` if there is no checkpoint yet. A store that cannot be reached is still an error.
             strict: With `False`, a model may lack keys or have others, and what else does not fit is let pass where
                 the message says so. A warning lists those.
-            rename: From a stored key of a model to that model's key here, or to `None` to leave it out.
+            rename: From a stored key of a model to that model's key here, or to `None` to leave it out. It takes the
+                place of a library's own conversions.
 
         Returns:
             Whether there was a checkpoint.

@@ -15,8 +15,7 @@ with core.Runtime(seed=0) as rt:
     data = DataLoader(TensorDataset(torch.randn(19, 4), torch.randn(19, 1)), 2, shuffle=True)
     model, optimizer, loader = rt.prepare(model, torch.optim.AdamW(model.parameters()), data)
     state = {"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0, "step": 0}
-    if os.path.exists(name):
-        rt.load(name, state)
+    rt.load(name, state, missing_ok=True)
     print("from step", state["step"], "on", rt.world_size)
     while state["epoch"] < 2:
         for x, y in loader:

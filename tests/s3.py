@@ -7,7 +7,13 @@ from support import ROOT, free_port, start, wait_until, write
 
 WEED = ROOT / "build/seaweedfs/bin/weed"
 RIGHTS = {"owner": ["Admin", "Read", "List", "Write"], "reader": ["Read", "List"]}
-READY = "import s3fs; fs = s3fs.S3FileSystem(); fs.makedirs('bucket', exist_ok=True); fs.pipe('bucket/ready', b'1')"
+# The server may fail its first uploads of several chunks, which race to open one of its inner connections.
+READY = """
+import s3fs
+fs = s3fs.S3FileSystem()
+fs.makedirs("bucket", exist_ok=True)
+fs.pipe({f"bucket/ready-{at}": bytes(2**25) for at in range(2)})
+"""
 
 
 def variables(endpoint, key="owner"):

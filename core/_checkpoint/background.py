@@ -1,14 +1,13 @@
 """`save(wait=False)`: a thread that writes and commits, while the script trains on.
 
-The training's collectives are not for a second thread, so the ranks talk through the store. Each leaves a receipt in
-the data folder, and rank 0 commits once it has them all. The others watch the folder for the outcome.
+The training's collectives are not for a second thread, so the ranks talk through the store. Rank 0 commits once it has
+all receipts, and the others watch the folder for the outcome.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import signal
 import threading
@@ -18,15 +17,15 @@ from concurrent.futures import Future
 from typing import Any
 from weakref import WeakSet
 
-from core._checkpoint.drafts import TAKEN, UNDER_WAY, Draft
-from core._checkpoint.manifests import MANIFEST
+from core._checkpoint.drafts import FAILED, TAKEN, UNCONFIRMED, Draft
+from core._checkpoint.manifests import MANIFEST, Content
+from core._checkpoint.receipts import Receipts
 from core._checkpoint.snapshot import Snapshot
-from core._checkpoint.stores import Listing
-from core._checkpoint.transfers import in_threads
+from core._checkpoint.versions import UNDER_WAY
 from core._contracts.errors import CoreError, describe, warn
 from core._distributed.communicator import Communicator
 from core._distributed.failures import uncaught_error
-from core._distributed.objects import gather_objects
+from core._distributed.objects import first_problem
 from core._utils import compat
 from core._utils.processes import STOP_SIGNALS
 
@@ -34,9 +33,12 @@ _SECONDS_AFTER_A_FAILURE = 20.0
 
 
 class Background(Future[None]):
-    def __init__(self, snapshot: Snapshot, draft: Draft, keep: int, comm: Communicator, failure: str) -> None:
+    def __init__(
+        self, snapshot: Snapshot, draft: Draft, commit: Callable[[Content], None], comm: Communicator, failure: str
+    ) -> None:
         super().__init__()
-        self._draft, self._keep, self._failure = draft, keep, failure
+        self._draft, self._commit, self._failure, self._files = draft, commit, failure, snapshot.writer.files
+        self._receipts = Receipts(snapshot, draft, comm.rank, comm.world_size)
         self._rank, self._ranks, self._patience = comm.rank, comm.world_size, comm.strategy.config.timeout
         self._is_reported, self._process = False, os.getpid()
         self._is_written, self._is_through, self._is_told = (threading.Event() for _ in range(3))
@@ -46,7 +48,7 @@ class Background(Future[None]):
                 signal.signal(sign, self._stop)
         self.set_running_or_notify_cancel()
         _unfinished().add(self)
-        threading.Thread(target=self._run, args=(snapshot,), name="core-save", daemon=True).start()
+        threading.Thread(target=self._run, name="core-save", daemon=True).start()
 
     def result(self, timeout: float | None = None) -> None:
         """Wait until the checkpoint is whole. It is no collective.
@@ -64,7 +66,7 @@ class Background(Future[None]):
         """
         for stage in (self._is_written, self._is_written if self._rank else self._is_through):
             stage.wait()
-            if problem := next(filter(None, gather_objects(comm, self._problem)), None):
+            if problem := first_problem(comm, self._problem)[0]:
                 self._problem = problem
                 self._is_told.set()
                 return
@@ -79,8 +81,8 @@ class Background(Future[None]):
             raise error
 
     def hurry(self) -> None:
-        """Shorten the wait for the other ranks, which may be gone after an exception."""
-        self._patience = min(self._patience, _SECONDS_AFTER_A_FAILURE)
+        """Wait less long for the other ranks and for a silent store, since this process is about to end."""
+        self._patience = self._draft.store.timeout = min(self._patience, _SECONDS_AFTER_A_FAILURE)
 
     def finish_soon(self) -> None:
         self.hurry()
@@ -96,21 +98,24 @@ class Background(Future[None]):
     def _stop(self, sign: int, frame: Any) -> None:
         """Let a signal end the process, but only once the save is through."""
         if signal.getsignal(sign) == self._stop:  # else `should_stop` has taken over, and calls the earlier handler
+            self._draft.store.timeout = min(self._patience, _SECONDS_AFTER_A_FAILURE)
             self.wait_in_own_process()
             if self._problem and not self._is_reported and os.getpid() == self._process:
-                os.write(2, f"core: {self._failure}. {self._problem}\n".encode(errors="replace"))
+                os.write(2, f"core: {self._problem}\n".encode(errors="replace"))
             signal.signal(sign, signal.SIG_DFL)
             signal.raise_signal(sign)
 
-    def _run(self, snapshot: Snapshot) -> None:
+    def _run(self) -> None:
         error = None
         try:
-            self._write(snapshot)
+            self._write()
             self._is_written.set()
-            self._follow(snapshot) if self._rank else self._lead(snapshot)
+            self._follow() if self._rank else self._lead()
         except Exception as cause:
             self._problem = str(cause) if isinstance(cause, CoreError) else f"{describe(cause)}."
-            error = CoreError(f"{self._failure}. {self._problem}")
+            if not self._problem.startswith((self._failure, UNCONFIRMED)):
+                self._problem = f"{self._failure}. {self._problem}"
+            error = CoreError(self._problem)
             error.__cause__ = cause.__cause__ if isinstance(cause, CoreError) else cause
             self._is_written.set()
             if not self._rank:
@@ -118,35 +123,22 @@ class Background(Future[None]):
         self._is_through.set()
         self.set_exception(error) if error else self.set_result(None)
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self) -> None:
         draft = self._draft
         try:
             if not self._rank:
                 draft.make_room()
-            with draft.writing():
-                snapshot.writer.write(draft.store, draft.folder, lambda _: None)
-            self._leave(snapshot.receipt())
+            self._receipts.write(lambda _: None)
         except CoreError as error:
             problem = f"On rank {self._rank}: " * (self._ranks > 1) + str(error)
             with contextlib.suppress(Exception):  # its files go first, so that a full disk has room for the receipt
-                draft.store.remove(f"{draft.folder}/{name}" for name in snapshot.writer.files if self._rank)
-                self._leave({"error": problem})
+                draft.store.remove(f"{draft.folder}/{name}" for name in self._files)
+                self._receipts.leave({"error": problem})
             raise CoreError(problem) from error.__cause__
 
-    def _leave(self, receipt: dict[str, Any]) -> None:
-        if self._rank:
-            with self._draft.writing():
-                name = f"{self._draft.folder}/{_receipt(self._rank)}"
-                self._draft.store.write(name, [json.dumps(receipt).encode()], is_synced=False)
-
-    def _poll(self, is_ready: Callable[[Listing], object], what: str) -> Listing:
-        """Wait until the data folder's files are as wanted, or rank 0 is no longer at work there."""
+    def _poll(self, is_ready: Callable[[], object], what: str) -> None:
         started, pause = time.monotonic(), 0.005
-        while True:
-            with self._draft.store.explaining():
-                names = self._draft.store.listing(self._draft.folder)
-            if names.get(UNDER_WAY) != 0 or is_ready(names):
-                return names
+        while not is_ready():
             if time.monotonic() - started > self._patience:
                 raise CoreError(
                     f"{what} after {self._patience:g} s. Check that all ranks are alive and reach the store."
@@ -154,34 +146,21 @@ class Background(Future[None]):
             if self._is_told.wait(pause := min(1.5 * pause, 1.0)):
                 raise CoreError(self._problem)
 
-    def _lead(self, snapshot: Snapshot) -> None:
-        draft, receipts = self._draft, {_receipt(rank): dict[str, Any]() for rank in range(1, self._ranks)}
+    def _lead(self) -> None:
+        self._poll(self._receipts.collect, "A rank's part is missing")
+        self._commit(self._receipts.content())
 
-        def read(name: str) -> None:
-            receipts[name] = json.loads(draft.store.read(f"{draft.folder}/{name}"))
-
-        self._poll(lambda names: all(each in names for each in receipts), "A rank's part is missing")
-        with draft.writing():
-            in_threads(read, receipts, draft.store.threads)
-        if problem := next((each["error"] for each in receipts.values() if "error" in each), None):
-            raise CoreError(problem)
-        draft.commit(snapshot.content([snapshot.receipt(), *receipts.values()]), self._keep)
-
-    def _follow(self, snapshot: Snapshot) -> None:
+    def _follow(self) -> None:
         draft = self._draft
-        names = self._poll(lambda names: MANIFEST in names and draft.is_newest(), "Rank 0 has not finished it")
-        if names.get(UNDER_WAY):
-            with draft.writing():
-                reason = draft.store.read(f"{draft.folder}/{UNDER_WAY}").decode()
+        try:
+            self._poll(lambda: draft.look(FAILED) or draft.look(UNDER_WAY) is None, "Rank 0 has not finished it")
+            is_saved, reason = draft.look(MANIFEST), draft.look(FAILED)
+        except CoreError as error:
+            raise error if self._is_told.is_set() else CoreError(f"{UNCONFIRMED} {draft.store}. {error}") from None
+        if reason or not is_saved:
             with contextlib.suppress(Exception):
-                draft.store.remove(f"{draft.folder}/{name}" for name in snapshot.writer.files if MANIFEST not in names)
-            raise CoreError(reason)
-        if not draft.is_newest():
-            raise CoreError(TAKEN)
-
-
-def _receipt(rank: int) -> str:
-    return f"receipt-{rank}.json"
+                draft.store.remove(f"{draft.folder}/{name}" for name in self._files if not is_saved)
+            raise CoreError(reason.decode() if reason else TAKEN)
 
 
 def _stop_signals() -> Collection[signal.Signals]:

@@ -1,134 +1,98 @@
 """The order of steps that makes a save atomic, also beside another job and on a store that cannot rename or lock.
 
-A save cannot tell what a killed one has left from the work of a live one, so it removes any incomplete folder. It marks
-that folder first, and then looks again for its manifest. The folder's owner writes the manifest first, and then looks
-for the mark and for its files. So one of the two always sees the other. A complete version is only ever removed by a
-save that has committed a later one.
+A save cannot tell what a killed one has left from the work of a live one, so it empties every earlier folder that is
+not finished. It marks that folder first, and then looks again whether it is finished. The folder's owner finishes it
+first, and then looks for the mark. So one of the two always sees the other. A version is only ever removed by a save
+that has committed a later one.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime, timezone
+from functools import partial
 
-from attrs import define
+from attrs import define, field
 
-from core._checkpoint.manifests import DATA, FORMAT, MANIFEST, Content, order_of, read_manifest, sealed, survey
-from core._checkpoint.stores import Folder, Store, sync_folder
+from core._checkpoint.formats import damage_of
+from core._checkpoint.holders import folder_digests
+from core._checkpoint.manifests import MANIFEST, Content, sealed
+from core._checkpoint.stores import Store
+from core._checkpoint.versions import (
+    REMOVED,
+    UNDER_WAY,
+    Version,
+    data_folders,
+    number_in,
+    order_of,
+    survey,
+    top_manifest,
+)
 from core._contracts.errors import CoreError, warn
 
-_MARK = "removed"
-# It is in a data folder until the commit. It is empty, or holds the reason why rank 0 has given the save up.
-UNDER_WAY = "saving"
-_UNFINISHED = re.compile(rf"\.{re.escape(MANIFEST)}\.[0-9a-f]{{16}}\.part")
+FAILED = "failed"  # holds the reason why rank 0 has given a background save up
 TAKEN = "Another job is saving to this path, and has removed this save's files. Give each job a path of its own."
+# How a message begins if the store has failed at the step that decides. It must not say that nothing was saved.
+UNCONFIRMED = "It is unknown whether this save or the one before it is the newest at"
+# A version whose files have changed since its save is read again up to this size. A larger one does not count as whole.
+_MOST_CHECKED_BYTES = 2**30
+
+
+def begin(store: Store) -> tuple[str, bool]:
+    """Make the data folder of a new save, on rank 0. Returns its name, and whether the path itself is new."""
+    with store.explaining():
+        if store.is_file():
+            raise CoreError(f"{store} is a file, and a checkpoint is a folder. Choose another path, or remove it.")
+        if not (names := store.listing()):
+            store.check_reachable()
+        numbers = [number_in(folder) or 0 for folder in data_folders(names)]
+        top = top_manifest(store, names)
+        if MANIFEST in names and not top and not numbers:
+            raise CoreError(
+                f"{store.shown(MANIFEST)} was not written by rt.save, and is left alone. Choose another folder."
+            )
+        folder = f"data-{max([top['number'] if top else 0, *numbers]) + 1:06}-{os.urandom(4).hex()}"
+        draft = Draft(store, folder, store.make_folder(folder))
+    try:
+        with draft.writing():
+            store.write(f"{folder}/{UNDER_WAY}", [])
+    except CoreError:
+        draft.abandon()
+        raise
+    return folder, draft.is_first
 
 
 @define
 class Draft:
-    """A save under way. Its data goes into a new folder, and counts once a manifest names it.
+    """A save under way. Its data goes into a new folder, which is a version once it is finished.
 
     Attributes:
-        is_first: There is no folder yet on this machine. It is built beside its place, so that it appears whole.
-        may_count: The top manifest has been sent. A store may have taken it though it reports a failure.
+        is_first: This save has made the path itself.
+        may_count: The folder may be finished, so it has to stay.
     """
 
-    target: Store
+    store: Store
     folder: str
-    is_first: bool
+    is_first: bool = False
     may_count: bool = False
-    _knows_top: bool = False
+    _versions: list[Version] = field(factory=list)  # the earlier ones, newest first
+    _emptied: list[str] = field(factory=list)
 
-    @classmethod
-    def begin(cls, target: Store) -> Draft:
-        with target.explaining():
-            if target.is_file():
-                raise CoreError(f"{target} is a file, and a checkpoint is a folder. Choose another path, or remove it.")
-            if not (names := target.listing()):
-                target.check_reachable()
-            if (
-                MANIFEST in names
-                and not any(map(DATA.fullmatch, names))
-                and FORMAT not in str(target.read(MANIFEST)[:99])
-            ):
-                raise CoreError(
-                    f"{target.shown(MANIFEST)} was not written by rt.save, and is left alone. Choose another folder."
-                )
-            draft = cls(target, f"data-{os.urandom(8).hex()}", isinstance(target, Folder) and not target.path.exists())
-            draft.store.make_folder(draft.folder)
-        with draft.writing():
-            draft.store.write(f"{draft.folder}/{UNDER_WAY}", [], is_synced=False)
-        return draft
+    def look(self, name: str) -> bytes | None:
+        """Read a file of the folder, if it is there."""
+        with self.store.explaining(), contextlib.suppress(FileNotFoundError):
+            return self.store.read(f"{self.folder}/{name}")
+        return None
 
     def check_seen(self) -> None:
         """Stop if this rank does not see the folder that rank 0 has made."""
-        with self.store.explaining():
-            if UNDER_WAY not in self.store.listing(self.folder):
-                raise CoreError(
-                    f"It does not see the folder {self.store.shown(self.folder)} that rank 0 has made. Save to a URL "
-                    "or a folder that all machines share, and to which no other job is saving."
-                )
-
-    def is_newest(self) -> bool:
-        top = read_manifest(self.target)
-        return top is not None and top["folder"] == self.folder
-
-    @property
-    def store(self) -> Store:
-        """Where its folder lies."""
-        if not (self.is_first and isinstance(self.target, Folder)):
-            return self.target
-        beside = self.target.path.with_name(f".{self.target.path.name}.{self.folder}")
-        return Folder(beside, str(beside))
-
-    def make_room(self) -> None:
-        """Remove what killed saves have left, which may have filled the disk."""
-        self._sweep_beside()
-        with contextlib.suppress(CoreError):  # which data a damaged or newer manifest needs is unknown
-            top = read_manifest(self.target)
-            with self.target.explaining():
-                if top and (names := self.target.listing(top["folder"])) and MANIFEST not in names:
-                    self._adopt(top)
-                self.target.remove([name for name in self.target.listing() if _UNFINISHED.fullmatch(name)])
-            self._sweep_incomplete(top and top["folder"])
-            self._knows_top = True
-
-    def _adopt(self, top: Content) -> None:
-        """Copy the top manifest into its data folder, which in format 1 has none.
-
-        Skip a version that is being removed.
-        """
-        if not any(order_of(each) > order_of(top) for each in survey(self.target)[0]):
-            data = self.target.read(MANIFEST)
-            if top["folder"].encode() in data[:200]:
-                self.target.write(f"{top['folder']}/{MANIFEST}", [data])
-
-    def _sweep_incomplete(self, spared: object) -> None:
-        store = self.target
-        for folder in set(survey(store)[1]) - {self.folder, spared}:
-            with store.explaining(), contextlib.suppress(FileNotFoundError):
-                with contextlib.suppress(OSError):  # the disk may be full, which no live save would get through either
-                    store.write(f"{folder}/{_MARK}", [])
-                if MANIFEST not in (names := store.listing(folder)):
-                    store.remove([*(f"{folder}/{name}" for name in names if name != _MARK), f"{folder}/{_MARK}"])
-                    store.remove([] if store.listing(folder) else [folder])
-
-    def _sweep_beside(self) -> None:
-        if isinstance(self.target, Folder) and os.access(parent := self.target.path.parent, os.R_OK):
-            prefix, outer = f".{self.target.path.name}.", Folder(parent, str(parent))
-            for name in os.listdir(parent):
-                if (
-                    name.startswith(prefix)
-                    and DATA.fullmatch(folder := name.removeprefix(prefix))
-                    and folder != self.folder
-                ):
-                    with contextlib.suppress(OSError):  # once it has another name, its owner cannot put it in place
-                        os.rename(parent / name, parent / (gone := f"{prefix}data-{os.urandom(8).hex()}"))
-                        outer.remove([gone])
+        if self.look(UNDER_WAY) is None:
+            raise CoreError(
+                f"It does not see the folder {self.store.shown(self.folder)} that rank 0 has made. Save to a URL or a "
+                "folder that all machines share, and to which no other job is saving."
+            )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -139,67 +103,133 @@ class Draft:
             except FileNotFoundError as error:
                 raise CoreError(TAKEN) from error
 
-    def commit(self, content: Content, keep: int) -> None:
-        store, now = self.store, datetime.now(timezone.utc).isoformat(timespec="seconds")
-        content = {"folder": self.folder, "number": self._last_number() + 1, "time": now, **content}
-        with self.writing():
-            store.write(f"{self.folder}/{MANIFEST}", [manifest := sealed(content)])
-            if _MARK in store.listing(self.folder):
-                raise CoreError(TAKEN)
-            names = store.listing(self.folder)
-            for name, record in content["files"].items():
-                if names.get(name) != record["bytes"]:
-                    raise CoreError(
-                        f"It does not see {store.shown(f'{self.folder}/{name}')} as a rank wrote it. Save to storage "
-                        "that all machines share, and to which no other job is saving."
-                    )
-            self.may_count = True
-            store.write(MANIFEST, [manifest])
-            self._put_in_place()
+    def make_room(self) -> None:
+        """Read the earlier versions, and empty the folders of killed saves, which may have filled the disk."""
+        with self.store.explaining():
+            self.store.wait_for(self._make_room)
+
+    def _make_room(self) -> None:
+        for each in survey(self.store, self.store.listing()):
+            if order_of(each.folder) >= order_of(self.folder):
+                continue
+            if each.is_finished:
+                self._versions.append(each)
+                self._mend_manifest(each)
+            elif self.store.is_link(each.folder) or not each.files or self._empty(each.folder, is_version=False):
+                self._emptied.append(each.folder)
+
+    def _mend_manifest(self, version: Version) -> None:
+        """Copy the top manifest into its folder before it is replaced. Format 1 has none there."""
+        if version.damage and version.content and version.files and not self.store.is_link(version.folder):
+            with contextlib.suppress(FileNotFoundError, FileExistsError):
+                if version.folder.encode() in (data := self.store.read(MANIFEST))[:200]:
+                    self.store.remove([f"{version.folder}/{MANIFEST}"])
+                    self.store.write(f"{version.folder}/{MANIFEST}", [data])
+
+    def _empty(self, folder: str, is_version: bool) -> bool:
+        """Remove all but a folder's marks, and return whether that was done. One that has just been finished stays."""
+        store = self.store
         try:
-            with self.target.explaining():
-                self.target.remove([f"{self.folder}/{name}" for name in names.keys() - {MANIFEST, *content["files"]}])
-            self._sweep_older(content, keep)
-            if not self._knows_top:
-                self._sweep_incomplete(None)
+            store.write(f"{folder}/{REMOVED}", [], is_synced=False)
+        except OSError as error:  # on a full disk no live save would get through either, but a version needs the mark
+            if is_version and not isinstance(error, FileExistsError | FileNotFoundError):
+                raise
+        names = store.listing(folder)
+        if not is_version and UNDER_WAY not in names and MANIFEST in names:
+            return False
+        store.remove([f"{folder}/{MANIFEST}"])
+        store.remove(f"{folder}/{name}" for name in names if names[name] and name not in (MANIFEST, UNDER_WAY, REMOVED))
+        return True
+
+    def _remove(self, folder: str, is_version: bool) -> None:
+        if self.store.is_link(folder):
+            self.store.remove([folder])
+        elif not self.store.listing(folder) or self._empty(folder, is_version):
+            self.store.remove([f"{folder}/{UNDER_WAY}"])
+            self.store.remove([f"{folder}/{REMOVED}"])
+            self.store.remove_folder(folder)
+
+    def commit(self, content: Content, keep: int | None, doubted: Collection[str]) -> None:
+        """Finish the folder, and remove the versions beyond `keep`. The `doubted` ones may be damaged."""
+        store, readable = self.store, [each.content for each in self._versions if each.content]
+        _check_finite(content, readable)
+        keep = keep or (readable[0].get("keep", len(readable)) if readable else 1)
+        with self.writing():
+            sizes, stamps = folder_digests(names := store.listing(self.folder))
+            if REMOVED in names or UNDER_WAY not in names:
+                raise CoreError(TAKEN)
+            if sizes != content["sizes"]:
+                raise CoreError(
+                    f"It does not see the files in {store.shown(self.folder)} as the ranks wrote them. Save to storage "
+                    "that all machines share, and to which no other job is saving."
+                )
+            now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+            about = {"folder": self.folder, "number": number_in(self.folder), "time": now, "keep": keep}
+            store.write(f"{self.folder}/{MANIFEST}", [manifest := sealed(about | content | {"stamps": stamps})])
+            store.remove(f"{self.folder}/{name}" for name in names if name.startswith("receipt-"))
+        self._finish()
+        try:
+            with store.explaining():
+                store.wait_for(partial(self._replace_earlier, manifest, keep, doubted))
         except CoreError as error:
-            warn(f"The checkpoint at {self.target} is whole, but older data there could not be removed. {error}")
+            warn(f"The checkpoint at {store} is whole, but what is older there could not be replaced. {error}")
 
-    def _last_number(self) -> int:
-        numbers = [each["number"] for each in survey(self.target)[0]]
-        with contextlib.suppress(CoreError):
-            numbers.append((read_manifest(self.target) or {"number": 0})["number"])
-        return int(max(numbers, default=0))
+    def _finish(self) -> None:
+        """Make the folder a version. A store may have done a request though it reports a failure, so look again."""
+        store, failure, self.may_count = self.store, CoreError(TAKEN), True
+        try:
+            with store.explaining():
+                store.remove([f"{self.folder}/{UNDER_WAY}"])
+                store.sync(self.folder)
+        except CoreError as error:
+            failure = error
+        try:
+            with store.explaining():
+                names = store.listing(self.folder)
+        except CoreError as error:
+            raise CoreError(f"{UNCONFIRMED} {store}. {error}") from error.__cause__
+        if UNDER_WAY in names or REMOVED in names or folder_digests(names)[0] == 0 or MANIFEST not in names:
+            self.may_count = False
+            raise failure
 
-    def _put_in_place(self) -> None:
-        if self.is_first and isinstance(self.target, Folder) and isinstance(store := self.store, Folder):
-            try:
-                os.rename(store.path, self.target.path)
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
-                    raise
-                raise CoreError(TAKEN) from None
-            sync_folder(self.target.path.parent)
+    def _replace_earlier(self, manifest: bytes, keep: int, doubted: Collection[str]) -> None:
+        """Remove what lies behind `keep` whole versions. One without a manifest may be anything, and so it stays."""
+        with contextlib.suppress(FileExistsError):  # another job was quicker
+            self.store.remove([MANIFEST])
+            self.store.write(MANIFEST, [manifest], is_synced=False)
+        kept = 1
+        for version in (each for each in self._versions if each.content):
+            if kept >= keep:
+                self._remove(version.folder, is_version=True)
+            else:
+                kept += self._is_whole(version, version.folder in doubted)
+        for folder in self._emptied:
+            self._remove(folder, is_version=False)
 
-    def _sweep_older(self, content: Content, keep: int) -> None:
-        older = [each for each in survey(self.target)[0] if order_of(each) < order_of(content)]
-        with self.target.explaining():
-            for each in older[keep - 1 :]:
-                self.target.remove([f"{each['folder']}/{MANIFEST}", each["folder"]])
+    def _is_whole(self, version: Version, is_doubted: bool) -> bool:
+        stamps = (version.content or {}).get("stamps")  # earlier formats have none
+        has_changed = is_doubted or stamps not in (None, folder_digests(version.files)[1])
+        is_small = sum(each.size for each in version.files.values() if each) <= _MOST_CHECKED_BYTES
+        if has_changed and not is_small:
+            return False
+        return damage_of(self.store, version, fully=is_small and (has_changed or not stamps)) is None
 
     def abandon(self, reason: str | None = None) -> None:
-        """Remove what this save has written.
-
-        A `reason` is left for the ranks that watch the folder, until the next save.
-        """
-        store, folder = self.store, self.folder
+        """Remove what this save has written. A `reason` is left for the ranks that watch the folder."""
         with contextlib.suppress(Exception):  # the store may be what has failed
-            if reason is None and self.is_first:
-                store.remove([""])
-            elif not self.may_count:
-                # A rank whose unfinished file went away would blame another job.
-                data = [f"{folder}/{name}" for name in store.listing(folder) if name.endswith(".bin")]
-                store.remove([f"{folder}/{MANIFEST}", *(data if reason else [folder])])
-        with contextlib.suppress(Exception):
             if reason:
-                store.write(f"{folder}/{UNDER_WAY}", [reason.encode(errors="replace")], is_synced=False)
+                self._empty(self.folder, is_version=False) if not self.may_count else None
+                self.store.write(f"{self.folder}/{FAILED}", [reason.encode(errors="replace")], is_synced=False)
+            elif not self.may_count:
+                self._remove(self.folder, is_version=self.look(UNDER_WAY) is None)
+                self.store.remove_folder("") if self.is_first else None
+
+
+def _check_finite(content: Content, earlier: list[Content]) -> None:
+    """Refuse numbers that have broken since the newest version, which this one would push out sooner or later."""
+    if earlier and (broken := sorted(set(content["not_finite"]) - set(earlier[0].get("not_finite", ())))):
+        others = f" and {len(broken) - 1} more" * (len(broken) > 1)
+        raise CoreError(
+            f"There are NaN or infinite numbers in {broken[0]}{others}, and this save would replace a version that has "
+            "none there. Resume from that one. To keep this state for a closer look, save it to a new path."
+        )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from core._model.placement import KERNEL_OPTIONS, parameters_of
 from core._model.view import unwrap
 from core._training.unused import restore
 from core._utils.trees import map_tree
+
+Names = list[str | None]  # of an optimizer's parameters
 
 
 @frozen
@@ -67,35 +69,76 @@ class Optimizers:
                 found.setdefault(id(parameter), key)
         return [found.get(id(each)) for each in parameters_of(optimizer)]
 
-    def check_order(self, name: str, ours: list[str | None], theirs: list[str | None] | None) -> None:
-        """Stop if the parameters are in another order: torch matches states by position, so two could swap theirs."""
-        if theirs and ours != theirs and Counter(ours) == Counter(theirs):
+    def reorder(self, name: str, optimizer: Optimizer, stored: Any, ours: Names, theirs: Names | None) -> list[int]:
+        """Find each parameter's position in the stored optimizer, by name. torch would go by position alone."""
+        if not theirs or ours == theirs or Counter(ours) != Counter(theirs):
+            return list(range(len(ours)))
+        places: defaultdict[str | None, deque[int]] = defaultdict(deque)
+        for at, each in enumerate(theirs):
+            places[each].append(at)
+        order = [places[each].popleft() for each in ours]
+        group_of = [at for at, group in enumerate(optimizer.param_groups) for _ in group["params"]]
+        # Any state besides that of each parameter may go by position too.
+        is_plain = set(stored) == {"state", "param_groups"} and set(stored["state"]) <= set(order)
+        lists = (key for group in stored.get("param_groups", ()) for key in group if isinstance(group[key], list))
+        is_plain &= set(lists) <= {"params", "param_names", "betas"} and not isinstance(optimizer, torch.optim.LBFGS)
+        if not is_plain or is_divided(optimizer) or [group_of[at] for at in order] != group_of:
             at = next(at for at, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
             raise CoreError(
                 f"{name} lists its parameters in another order: number {at} is {ours[at]} here, and {theirs[at]} "
                 "there. Give it the same parameters, in the same groups and order, as when it was saved."
             )
+        return order
 
-    def placed(self, tree: Any, parameters: list[Tensor], owner: Tensor | None = None) -> Any:
-        """Read the state of an optimizer that wraps another.
+    def placed(self, tree: Any, groups: list[list[Tensor]], owner: Tensor | None = None) -> Any:
+        """Read the state of an optimizer that wraps another, whose parameters are in these `groups`.
 
-        What is under a parameter's number is sharded as that is.
+        What stands under a parameter's number, or in a list with one tensor for each, is sharded as that parameter is.
         """
+        parameters = [each for group in groups for each in group] if isinstance(tree, dict | list | tuple) else []
         if type(tree) in (dict, OrderedDict, defaultdict):
             owners = {key: parameters[key] for key in tree if type(key) is int and 0 <= key < len(parameters)}
             result = copy.copy(tree)
-            result.update({key: self.placed(each, parameters, owners.get(key, owner)) for key, each in tree.items()})
+            result.update({key: self.placed(each, groups, owners.get(key, owner)) for key, each in tree.items()})
             return result
         if type(tree) in (list, tuple):
-            return type(tree)(self.placed(each, parameters, owner) for each in tree)
+            shapes = [each.shape if isinstance(each, Stored) else None for each in tree]
+            fitting = (each for each in (parameters, *groups) if [one.shape for one in each] == shapes)
+            likes = next(fitting if owner is None else iter(()), [owner] * len(tree))
+            return type(tree)(self.placed(each, groups, like) for each, like in zip(tree, likes, strict=True))
         if not isinstance(tree, Stored):
             return tree
-        if owner is not None and owner.dim() and tree.shape == tuple(owner.shape):
+        if owner is None or tree.shape != tuple(owner.shape):
+            owner = self.sharded_like(tree, (each for group in groups for each in group))
+        if owner is not None and owner.dim():
             return _beside(owner, tree, None, self._shards).make()
         return tree.whole().to(self._parts.comm.device if tree.on_device else "cpu")
 
-    def plan(self, name: str, optimizer: Optimizer, stored: Any, described: list[list[Any]]) -> Callable[[], None]:
-        """Check that the state fits, and return the function that loads it."""
+    def sharded_like(self, stored: Stored, parameters: Iterable[Tensor]) -> Tensor | None:
+        """Find by its shape the parameter whose layout a tensor is to get, if that was sharded when it was saved."""
+        alike = (each for each in parameters if each.shape == stored.shape) if stored.was_sharded else ()
+        layouts = {
+            tuple((start, local.shape) for local, start in self._shards.boxes(each)): each
+            for each in alike
+            if self._shards.is_sharded(each)
+        }
+        if len(layouts) > 1:
+            raise CoreError(
+                f"{stored.key} was sharded, and the parameters of its shape are split in several ways here. Make that "
+                "tensor before load, so that state_dict shows how it is split."
+            )
+        return next(iter(layouts.values()), None)
+
+    def plan(
+        self, name: str, optimizer: Optimizer, stored: Any, described: list[list[Any]], order: list[int]
+    ) -> Callable[[], None]:
+        """Check that the state fits, and return the function that loads it. `order` is what `reorder` returned."""
+        if order != sorted(order):
+            flat, places = [each for group in described for each in group], iter(order)
+            for group in stored["param_groups"]:
+                group["params"] = list(itertools.islice(places, len(group["params"])))
+                group.pop("param_names", None)
+            described = [[flat[at] for at in group["params"]] for group in stored["param_groups"]]
         _check_shapes(name, self.describe(optimizer), described)
         state, parameters = {}, {}
         for live, group, kinds in zip(optimizer.param_groups, stored["param_groups"], described, strict=True):
@@ -110,7 +153,7 @@ class Optimizers:
                         for key, value in stored["state"][index].items()
                     }
         others = {at: each for at, each in stored["state"].items() if at not in state}
-        rest = self.placed({**stored, "state": others}, parameters_of(optimizer))
+        rest = self.placed({**stored, "state": others}, groups_of(optimizer))
         for live, group in zip(optimizer.param_groups, rest["param_groups"], strict=True):
             group |= {key: group[key].to(live[key].device) for key in live if _both_tensors(live[key], group.get(key))}
 
@@ -135,13 +178,14 @@ class Optimizers:
         return map_tree(place, tree)
 
     def plan_gradients(
-        self, optimizer: Optimizer, stored: Mapping[str, Any] | None, is_local: bool
+        self, optimizer: Optimizer, stored: Mapping[str, Any] | None, is_local: bool, order: list[int]
     ) -> Callable[[], None]:
         """Return the function that loads unused gradients.
 
         With `is_local` they are this rank's own, and not reduced.
         """
-        parameters, shards = parameters_of(optimizer), self._shards
+        pairs = sorted(zip(order, parameters_of(optimizer), strict=True), key=lambda each: each[0])
+        parameters, shards = [each for _, each in pairs], self._shards
         later = {
             part: {at: _beside(parameters[at], each, parameters[at].dtype, shards) for at, each in stored[part].items()}
             for part in ("gradients", "base")
@@ -155,6 +199,39 @@ class Optimizers:
             restore(self._parts.gradients, parameters, stored and {**stored, **_made(later)}, shards, is_local)
 
         return load
+
+
+def groups_of(optimizer: Any) -> list[list[Tensor]]:
+    return [group["params"] for group in optimizer.param_groups]
+
+
+def _keys_in(state: Any) -> list[Any]:
+    """List the parameters' keys in an optimizer's `state_dict`, if that has torch's form."""
+    has_form = isinstance(state, dict) and isinstance(state.get("state"), dict) and "param_groups" in state
+    return [key for group in state["param_groups"] for key in group["params"]] if has_form else []
+
+
+def _rekeyed(state: Any, keys: Mapping[Any, Any]) -> Any:
+    if not keys:
+        return state
+    groups = [{**group, "params": [keys.get(key, key) for key in group["params"]]} for group in state["param_groups"]]
+    return {
+        **state,
+        "state": {keys.get(key, key): each for key, each in state["state"].items()},
+        "param_groups": groups,
+    }
+
+
+def by_name(state: Any, names: Names) -> Any:
+    """Put the parameters' names in place of their numbers, in an optimizer's `state_dict`."""
+    uses, is_numbered = Counter(names), _keys_in(state) == list(range(len(names)))
+    named = enumerate(names if is_numbered else ())
+    return _rekeyed(state, {at: name for at, name in named if name and uses[name] == 1 and name not in state["state"]})
+
+
+def by_position(state: Any) -> Any:
+    """Undo `by_name`."""
+    return _rekeyed(state, {key: at for at, key in enumerate(_keys_in(state)) if isinstance(key, str)})
 
 
 def averaged(ranks: Sequence[Mapping[str, Any] | None], size: int) -> dict[str, Any] | None:

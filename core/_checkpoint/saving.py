@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from core._checkpoint.background import Background
-from core._checkpoint.drafts import Draft
+from core._checkpoint.drafts import Draft, begin
+from core._checkpoint.manifests import Content
 from core._checkpoint.optimizers import is_divided
 from core._checkpoint.parts import Parts
+from core._checkpoint.receipts import Receipts
 from core._checkpoint.snapshot import Snapshot
 from core._checkpoint.stores import open_store
 from core._checkpoint.transfers import progress
 from core._contracts.errors import CoreError
+from core._distributed.communicator import Communicator
+from core._distributed.objects import gather_objects
 from core._training.unused import agree_on_unused
+from core._utils.seeds import derive
 
 
 class Saver:
@@ -55,54 +61,48 @@ class Saver:
     def save(
         self, path: Any, state: Mapping[str, Any], wait: bool, keep: Any, skip_frozen: bool
     ) -> Future[None] | None:
-        parts, store = self._parts, open_store(path)
-        if type(keep) is not int or keep < 1:
+        parts, store = self._parts, open_store(path, self._parts.comm.strategy.config.timeout)
+        if keep is not None and (type(keep) is not int or keep < 1):
             raise CoreError(f"keep={keep!r} is not valid. Give the number of versions to keep, which is 1 or more.")
         self.wait()
         parts.flush()
-        items = [state[name] for name in sorted(state, key=str)] if isinstance(state, Mapping) else []
+        names = sorted(state, key=str) if isinstance(state, Mapping) else []
+        _check_alike(parts.comm, (os.fspath(path), list(map(str, names)), (bool(wait), keep)))
+        items = [state[name] for name in names]
         is_within_step = parts.training.before_save([each for each in items if isinstance(each, Optimizer)])
         is_local = agree_on_unused(parts.gradients, parts.models.shards)
         for optimizer in filter(is_divided, items):
             optimizer.consolidate_state_dict()
         failure = f"Nothing was saved to {store}"
-        made: list[Any] = []  # the snapshot, and rank 0's draft
-
-        def begin() -> Any:
-            made.append(snapshot := Snapshot(parts, state, is_local, is_within_step, skip_frozen))
-            made.append(draft := None if parts.comm.rank else Draft.begin(store))
-            place = draft and (draft.folder, draft.is_first)
-            return os.fspath(path), sorted(state), (bool(wait), keep), place, snapshot.writer.holdings()
-
+        snapshot = parts.together(failure, lambda: Snapshot(parts, state, is_local, is_within_step, skip_frozen))
+        snapshot.add_what_differs()
+        snapshot.writer.plan(parts.comm.gather_bytes(snapshot.writer.holdings()), store.file_bytes)
+        draft = Draft(store, *parts.from_first(failure, lambda: store.wait_for(partial(begin, store))))
+        commit = partial(draft.commit, keep=keep, doubted=set(parts.doubted))
         try:
-            _check_alike(plans := parts.together(failure, begin))
-            snapshot, draft = made[0], made[1] or Draft(store, *plans[0][3])
-            snapshot.writer.plan([plan[-1] for plan in plans], store.file_bytes)
             if wait:
-                self._write(snapshot, draft, keep, failure)
+                self._write(snapshot, draft, commit, failure)
             else:
                 parts.together(failure, lambda: self._copy(snapshot, draft))
-                self._running = Background(snapshot, draft, keep, parts.comm, failure)
+                self._running = Background(snapshot, draft, commit, parts.comm, failure)
         except CoreError:
-            if made[1:] and made[1]:
-                made[1].abandon()
+            draft.abandon() if parts.comm.rank == 0 else None
             raise
         if parts.comm.strategy.accelerator.lazy:  # each graph moves its generator on, and the exchanges above ran some
             parts.comm.strategy.accelerator.set_rng_state(parts.comm.device, snapshot.random["device"])
         return self._running
 
-    def _write(self, snapshot: Snapshot, draft: Draft, keep: int, failure: str) -> None:
+    def _write(self, snapshot: Snapshot, draft: Draft, commit: Callable[[Content], None], failure: str) -> None:
         parts, is_first = self._parts, self._parts.comm.rank == 0
+        receipts = Receipts(snapshot, draft, parts.comm.rank, parts.comm.world_size)
 
-        def write() -> dict[str, Any]:
-            bar = progress("saving" if is_first else None, snapshot.writer.size)
-            with draft.writing(), bar as advance:
-                snapshot.writer.write(draft.store, draft.folder, advance)
-            return snapshot.receipt()
+        def write() -> None:
+            with progress("saving" if is_first else None, snapshot.writer.size) as advance:
+                receipts.write(advance)
 
-        parts.together(failure, lambda: draft.make_room() if is_first else draft.check_seen())
-        receipts = parts.together(failure, write)
-        parts.together(failure, lambda: draft.commit(snapshot.content(receipts), keep) if is_first else None)
+        parts.together(failure, draft.make_room if is_first else draft.check_seen)
+        parts.together(failure, write)
+        parts.together(failure, lambda: commit(receipts.content()) if is_first else None)
 
     def _copy(self, snapshot: Snapshot, draft: Draft) -> None:
         """Copy the state into a buffer that is kept, since getting new memory takes longer than copying."""
@@ -117,7 +117,8 @@ class Saver:
             accelerator.synchronize(self._parts.comm.device)
 
 
-def _check_alike(plans: list[Any]) -> None:
+def _check_alike(comm: Communicator, call: tuple[Any, ...]) -> None:
+    plans = [] if comm.are_equal(derive(call)) else gather_objects(comm, call)
     for rank, plan in enumerate(plans):
         for what, first, theirs in zip(("path", "names", "wait and keep"), plans[0], plan, strict=False):
             if first != theirs:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,22 +12,28 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from core._checkpoint.entries import kinds_of
-from core._checkpoint.hub import config_of
-from core._checkpoint.optimizers import Optimizers, is_divided
+from core._checkpoint.folders import folder_record
+from core._checkpoint.optimizers import Optimizers, by_name, is_divided
 from core._checkpoint.parts import Parts
-from core._checkpoint.tensors import is_whole
 from core._checkpoint.values import encode
 from core._checkpoint.weights import first_numbers, weights_of
 from core._checkpoint.writer import Writer
 from core._contracts.errors import CoreError
+from core._distributed.objects import broadcast_object
 from core._model.placement import parameters_of
 from core._model.view import unwrap
 from core._training.unused import record_of
+from core._utils.checksums import checksum, digest
 from core._utils.seeds import state_of
 
 
 class Snapshot:
-    """Once its writer has copied the tensors, nothing here changes with the training."""
+    """Once its writer has copied the tensors, nothing here changes with the training.
+
+    Attributes:
+        shared: What goes into the manifest, if this is rank 0.
+        own: What goes into this rank's index.
+    """
 
     def __init__(
         self, parts: Parts, state: Mapping[str, Any], is_local: bool, is_within_step: bool, skip_frozen: bool
@@ -38,28 +46,26 @@ class Snapshot:
         layout, strategy, scale = parts.groups.layout, parts.comm.strategy, parts.gradients.loss_scale
         self._prefix = "" if layout.model[self._rank] == layout.model[0] else f"model-{layout.model[self._rank]}/"
         self._entries: dict[str, Any] = {}
-        self.random = parts.randomness.state() | {"loaders": parts.loaders.prepared}
+        # Of each entry that the runtime does not keep equal: a digest, its states, and whether another layout needs it.
+        self._unsynced: dict[str, tuple[int, dict[str, Any], bool]] = {}
+        self._names = sorted(kinds := kinds_of(state))
+        self.random: dict[str, Any] = parts.randomness.state() | {"loaders": parts.loaders.prepared}
         self.random |= {"exact": parts.exact.state()} if parts.exact else {}
-        self._own: dict[str, Any] = {"random": self._encode_own(self.random, "random"), "entries": {}}
-        for name, kind in kinds_of(state).items():
+        self.own: dict[str, Any] = {"random": encode(self.random, "random", self.writer.add_own), "entries": {}}
+        for name, kind in kinds.items():
             self._encode_entry(name, kind, state)
-        held = self._encode(dict(strategy.state_dict()), strategy.name, "strategy/", lambda _: not self._rank)
+        add = partial(self.writer.add, "strategy/", counts=not self._rank)
+        held = encode(dict(strategy.state_dict()), strategy.name, add)
         trained = {
             "entries": self._entries,
             "loss_scale": scale and {"value": scale.value, "clean_steps": scale.clean_steps},
         }
         if self._prefix:
-            self._own["model"] = trained
-        self._shared = trained | {
+            self.own["model"] = trained
+        self.shared: dict[str, Any] = trained | {
             "strategy": {"name": strategy.name, "state": held} if held["dict"] else None,
             "layout": {"data": layout.data, "model": layout.model},
         }
-
-    def _encode(self, value: Any, where: str, prefix: str, holds: Callable[[Tensor], bool]) -> Any:
-        return encode(value, where, lambda key, tensor: self.writer.add(prefix, key, tensor, holds(tensor)))
-
-    def _encode_own(self, value: Any, where: str) -> Any:
-        return self._encode(value, where, f"rank-{self._rank}/", lambda _: True)
 
     def _encode_entry(self, name: str, kind: str, state: Mapping[str, Any]) -> None:
         if isinstance(state[name], DataLoader) and state[name] in self._parts.loaders.progress:
@@ -70,21 +76,59 @@ class Snapshot:
         shared, own = self._split(kind, item, state)
         is_trained = kind in ("model", "optimizer") or (isinstance(item, Tensor) and item.requires_grad)
         is_first = (parts.groups.model if is_trained else parts.comm).rank == 0
-        # The ranks keep these equal, so any of them may write them. Of everything else, the first rank's is stored.
-        is_stepped = kind == "optimizer" and item in parts.training.optimizers and not is_divided(item)
+        # The runtime keeps these equal, so any rank may write them.
+        is_stepped = kind == "optimizer" and item in parts.training.optimizers
         equal = set(map(id, parts.models.parameters())) if kind == "model" else set()
 
-        def holds(tensor: Tensor) -> bool:
-            return is_first or id(tensor) in equal or (is_stepped and tensor.dim() > 0)
+        def add(part: str, key: str, tensor: Tensor) -> str:
+            is_copy = id(tensor) in equal or (is_stepped and tensor.dim() > 0 and not is_divided(item))
+            key = self.writer.add(self._prefix * is_trained, key, tensor, is_first, is_copy)
+            if is_trained and part == "state":
+                self.writer.watched[key] = isinstance(tensor, nn.Parameter)
+            return key
 
-        entry = {
-            part: self._encode(value, _where(name, part), self._prefix * is_trained, holds)
-            for part, value in shared.items()
-        }
+        entry = {part: encode(value, _where(name, part), partial(add, part)) for part, value in shared.items()}
         if is_trained or not self._prefix:
             self._entries[name] = {"kind": kind, "class": type(item).__name__, **entry}
         if own is not None:
-            self._own["entries"][name] = self._encode_own(own, name)
+            self.own["entries"][name] = encode(own, name, self.writer.add_own)
+        is_synced = (
+            is_stepped or is_divided(item) or (kind == "model" and (item in parts.models or _is_within(item, equal)))
+        )
+        if "state" in shared and not is_synced and parts.comm.world_size > 1 and not (is_trained and self._prefix):
+            is_measurement = isinstance(item, float) or (
+                isinstance(item, Tensor) and item.dim() == 0 and not is_trained
+            )
+            found = digest(shared["state"], self._summed)[0]
+            self._unsynced[name] = found, {"kind": kind, "class": type(item).__name__, **shared}, not is_measurement
+
+    def _summed(self, tensor: Tensor) -> int:
+        if self._parts.models.shards.is_sharded(tensor):
+            return 0
+        return int(checksum(tensor.cpu() if self._parts.comm.strategy.accelerator.lazy else tensor))
+
+    def add_what_differs(self) -> None:
+        """Store as this rank's own each entry in which it differs from rank 0. It is a collective."""
+        comm, shards, unsynced = self._parts.comm, self._parts.models.shards, self._unsynced
+
+        def add(key: str, tensor: Tensor) -> str:
+            return (
+                self.writer.add("", key, tensor, False)
+                if shards.is_sharded(tensor)
+                else self.writer.add_own(key, tensor)
+            )
+
+        first = broadcast_object(comm, {name: found for name, (found, _, _) in unsynced.items()})
+        ours = {name: each for name, each in unsynced.items() if each[0] != first.get(name)}
+        self.own["apart"] = {
+            name: {
+                part: each if part in ("kind", "class") else encode(each, _where(name, part), add)
+                for part, each in entry.items()
+            }
+            for name, (_, entry, _) in ours.items()
+        }
+        anywhere = comm.on_any_rank([name in ours and ours[name][2] for name in self._names])
+        self.shared["apart"], self._unsynced = list(itertools.compress(self._names, anywhere)), {}
 
     def _split(self, kind: str, item: Any, state: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
         """Split an entry into what is stored once and what is stored for each rank."""
@@ -93,8 +137,8 @@ class Snapshot:
             return self._split_model(item)
         if kind == "optimizer":
             optimizers = Optimizers(parts)
-            shared = {"parameters": optimizers.describe(item), "names": optimizers.names(item, state)}
-            shared["state"] = {} if is_divided(item) and self._rank else item.state_dict()
+            shared = {"parameters": optimizers.describe(item), "names": (names := optimizers.names(item, state))}
+            shared["state"] = {} if is_divided(item) and self._rank else by_name(item.state_dict(), names)
             unused = record_of(parts.gradients, parameters_of(item))
             return (shared, unused) if self._is_local else (shared | {"unused": unused}, None)
         if kind in ("loader", "generator"):
@@ -118,26 +162,16 @@ class Snapshot:
         if skipped:
             shared["skipped"] = skipped
             shared["starts"] = {key: first_numbers(weights[key], self._parts.models.shards) for key in skipped}
-        if config := config_of(unwrap(model)):
-            shared["config"] = config
+        if self._rank == 0 and (record := folder_record(model, weights, self._parts.comm.strategy)) is not None:
+            shared["folder"] = record
         own = {key: each for key, each in weights.items() if id(each) in buffers}
         return shared, own or None if self._has_own_buffers else None
 
-    def receipt(self) -> dict[str, Any]:
-        """Describe this rank's written files and records, for rank 0."""
-        return {"own": self._own, "files": self.writer.files, "tensors": self.writer.tensors}
 
-    def content(self, receipts: list[dict[str, Any]]) -> dict[str, Any]:
-        tensors: dict[str, Any] = {}
-        for rank in receipts:
-            for key, record in rank["tensors"].items():
-                tensors.setdefault(key, {**record, "parts": []})["parts"] += record["parts"]
-        if broken := next((key for key, record in tensors.items() if not is_whole(record)), None):
-            raise CoreError(
-                f"The ranks' parts of {broken} do not make a whole. Every rank has to save the same objects."
-            )
-        files = {name: record for rank in receipts for name, record in rank["files"].items()}
-        return self._shared | {"ranks": [rank["own"] for rank in receipts], "tensors": tensors, "files": files}
+def _is_within(model: nn.Module, synced: set[int]) -> bool:
+    """Tell whether a model has parameters, and all of them are among those that the ranks keep equal."""
+    held = set(map(id, model.parameters()))
+    return bool(held) and held <= synced
 
 
 def _where(name: str, part: str) -> str:

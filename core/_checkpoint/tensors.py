@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,8 +17,8 @@ from core._distributed.shards import Shards, window
 
 # Where a box starts in each dimension, and its shape.
 Extent = tuple[Sequence[int], Sequence[int]]
-# A stored box, which a thread may still be fetching and checking, and where it starts.
-Piece = tuple[Tensor | Future[Tensor], tuple[int, ...]]
+# A stored box, or a function that waits for it, and where it starts.
+Piece = tuple[Tensor | Callable[[], Tensor], tuple[int, ...]]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -71,6 +70,11 @@ class Stored:
     dtype: torch.dtype
     on_device: bool = False
     source: Source | Tensor = field(default=None, eq=False, repr=False)
+    was_sharded: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, like: Tensor | None = None, shards: Shards | None = None) -> Pieces:
         """Fetch what this rank needs for a tensor that is sharded as `like` is, or without one all of it."""
@@ -97,7 +101,7 @@ class Pieces:
             # A lazy device would compile a graph for each piece, and may go on using the memory that it is given.
             staged = local if local.is_cpu else torch.empty(local.shape, dtype=local.dtype, device="cpu")
             for coming, first in self.boxes if local.numel() else ():
-                piece = coming.result() if isinstance(coming, Future) else coming
+                piece = coming if isinstance(coming, Tensor) else coming()
                 if both := overlap((start, local.shape), (first, piece.shape)):
                     _within(staged, start, both).copy_(_within(piece, first, both))
             if staged is not local:

@@ -9,7 +9,7 @@ import enum
 import math
 import pathlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -88,6 +88,14 @@ def _encode_tensor(tensor: Tensor, where: str, store: Callable[[str, Tensor], st
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise CoreError(f"{where} is not a dense or a sparse COO tensor, so it cannot be stored. Convert it to one.")
     return {"tensor" if tensor.device.type == "cpu" else "device_tensor": store(where, tensor)}
+
+
+def tensor_keys(node: Any) -> Iterator[str]:
+    """Find the keys of the tensors in an encoded value."""
+    for tag, inner in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield from (
+            [inner] if tag in ("tensor", "device_tensor") else inner[2:] if tag == "numpy" else tensor_keys(inner)
+        )
 
 
 def decode(node: Any, fetch: Callable[[str, bool, Any], Any], like: Any = None) -> Any:

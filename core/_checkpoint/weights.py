@@ -1,71 +1,34 @@
-"""A model's weights: in a checkpoint, and in a plain file."""
+"""A model's weights: how stored ones are matched to it, and loaded."""
 
 from __future__ import annotations
 
-import io
 import math
-import pickle
-import zipfile
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from attrs import frozen
 from torch import Tensor, nn
 
-from core._checkpoint.hub import read_files
-from core._checkpoint.stores import Folder, Store
 from core._checkpoint.tensors import Stored
-from core._checkpoint.transfers import Fetcher
-from core._contracts.errors import CoreError, describe
+from core._contracts.errors import CoreError
 from core._distributed.shards import Shards
 from core._model.view import unwrap
 from core._utils import compat
 from core._utils.trees import map_tree
 
 
-def _plain(key: str) -> str:
+def plain_key(key: str) -> str:
     """Remove the level that `torch.compile` adds to a key."""
     return ".".join(part for part in key.split(".") if part != compat.COMPILED_MODULE)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
     """Return the model's `state_dict` with the tensors themselves, so that ties show."""
-    return {_plain(key): value for key, value in unwrap(model).state_dict(keep_vars=True).items()}
+    return {plain_key(key): value for key, value in unwrap(model).state_dict(keep_vars=True).items()}
 
 
-def read_weights(store: Store, fetcher: Fetcher) -> dict[str, Any]:
-    """Read a `.safetensors` file, or one of `torch.save`, whose loader is told to run no code."""
-    path = store.shown("")
-    with store.explaining():
-        size = store.size()
-        is_safetensors = path.endswith(".safetensors") or (size > 8 and store.read_range("", 8, 1).tobytes() == b"{")
-        file = store.path if isinstance(store, Folder) else None if is_safetensors else io.BytesIO(store.read(""))
-    if is_safetensors or file is None:
-        return read_files(store, {"": size}, fetcher)
-    try:
-        weights = torch.load(file, "cpu", weights_only=True, mmap=isinstance(file, Path) and zipfile.is_zipfile(file))
-    except Exception as error:
-        cause = "it holds more than weights" if isinstance(error, pickle.UnpicklingError) else describe(error)
-        raise CoreError(
-            f"{path} cannot be read as weights ({cause}). Give a checkpoint's folder, a .safetensors file, or a file "
-            "of torch.save(model.state_dict())."
-        ) from None
-    if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
-        raise CoreError(f"{path} holds a {type(weights).__name__}. Write it with torch.save(model.state_dict()).")
-    for key, each in weights.items():
-        if hasattr(each, "full_tensor"):
-            raise CoreError(f"{key} in {path} is one rank's part of a sharded weight. Use rt.save, and `core export`.")
-        if isinstance(each, Mapping) and not key.endswith("_extra_state"):
-            raise CoreError(f"{path} holds more than weights: {list(weights)[:5]}. Save the part with the model alone.")
-    return {
-        key: Stored(key, tuple(each.shape), each.dtype, source=each) if _is_dense(each) else each
-        for key, each in weights.items()
-    }
-
-
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
@@ -88,7 +51,7 @@ class Matching:
         self.notices.append(fact)
 
     def key(self, stored: str) -> str | None:
-        return self.rename(_plain(stored)) if self.rename else _plain(stored)
+        return self.rename(plain_key(stored)) if self.rename else plain_key(stored)
 
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, str] = {}
@@ -119,8 +82,8 @@ def plan_weights(
     if all(key.startswith("module.") for key in stored) and not any(key.startswith("module.") for key in live):
         stored = {key.removeprefix("module."): each for key, each in stored.items()}  # saved from inside DDP
     sources = _match(name, live, stored, matching, skipped)
-    kept = {key: each for key, each in live.items() if key not in sources and _plain(key) in skipped}
-    if changed := [key for key, each in kept.items() if not _starts_alike(each, skipped[_plain(key)], shards)]:
+    kept = {key: each for key, each in live.items() if key not in sources and plain_key(key) in skipped}
+    if changed := [key for key, each in kept.items() if not _starts_alike(each, skipped[plain_key(key)], shards)]:
         matching.require(
             f"{name}'s {_some(changed, 3)} were left out by skip_frozen, and had other values then.",
             "Load the base weights first. What they learnt before they were frozen is not here.",
@@ -134,7 +97,7 @@ def plan_weights(
             others[key] = materialise(source)
         elif source.shape != tuple(target.shape) or _kind(source.dtype) != _kind(target.dtype):
             raise CoreError(
-                f"It is for another model: {name}'s {_plain(key)} is {tuple(target.shape)} {target.dtype} here, and "
+                f"It is for another model: {name}'s {plain_key(key)} is {tuple(target.shape)} {target.dtype} here, and "
                 f"{source.shape} {source.dtype} there. Build the model as it was when it was saved."
             )
         else:
@@ -151,7 +114,7 @@ def plan_weights(
 
 
 def _is_weight(key: str, value: Any) -> bool:
-    return _is_dense(value) and not nn.parameter.is_lazy(value) and not key.endswith("_extra_state")
+    return is_dense(value) and not nn.parameter.is_lazy(value) and not key.endswith("_extra_state")
 
 
 def _grows(model: nn.Module, key: str, target: Tensor, source: Stored) -> bool:
@@ -171,13 +134,13 @@ def _match(
     """Find what is stored for each key. Of tied weights one is enough, and all have to be equal."""
     tied: dict[int, str] = {}
     for key, value in live.items():
-        if isinstance(value, Tensor) and _plain(key) in stored:
-            first = tied.setdefault(id(value), _plain(key))
-            one, other = stored[first], stored[_plain(key)]
+        if isinstance(value, Tensor) and plain_key(key) in stored:
+            first = tied.setdefault(id(value), plain_key(key))
+            one, other = stored[first], stored[plain_key(key)]
             if isinstance(one, Stored) and one != other and not torch.equal(one.whole(), materialise(other)):
                 raise CoreError(f"It is for another model: {name} ties {key} to {first}, and there they differ.")
-    keys = {key: _plain(key) if _plain(key) in stored else tied.get(id(value)) for key, value in live.items()}
-    missing = [key for key, found in keys.items() if found is None and _plain(key) not in skipped]
+    keys = {key: plain_key(key) if plain_key(key) in stored else tied.get(id(value)) for key, value in live.items()}
+    missing = [key for key, found in keys.items() if found is None and plain_key(key) not in skipped]
     known = set(keys.values()) - {None}
     lists = {f"it lacks {name}'s": missing, f"{name} has no": [key for key in stored if key not in known]}
     if facts := ", and ".join(
@@ -193,7 +156,7 @@ def _match(
 def first_numbers(weight: Tensor, shards: Shards) -> list[float]:
     """Return up to four numbers from a weight's start, if this rank holds them. They tell base models apart."""
     for local, start in shards.boxes(weight):
-        is_plain = type(local) in (Tensor, nn.Parameter) and _is_dense(local) and local.is_floating_point()
+        is_plain = type(local) in (Tensor, nn.Parameter) and is_dense(local) and local.is_floating_point()
         if is_plain and local.numel() and not local.is_meta and not any(start):
             return list(torch.atleast_1d(local.detach()[(0,) * (local.dim() - 1)])[:4].tolist())
     return []

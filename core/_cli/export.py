@@ -1,73 +1,77 @@
-"""`core export`."""
+"""`core export`. It writes all files under other names first, so that a failure leaves an earlier export as it was."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from core._checkpoint import hub
-from core._checkpoint.manifests import Content, choose
-from core._checkpoint.reader import malformed, open_tensors
+from core._checkpoint.folders import read_record, to_folder
+from core._checkpoint.formats import damage_of, open_reader
+from core._checkpoint.manifests import Content
+from core._checkpoint.reader import malformed
 from core._checkpoint.stores import Store, open_store
 from core._checkpoint.tensors import Stored
 from core._checkpoint.transfers import Fetcher, progress
 from core._checkpoint.values import decode
+from core._checkpoint.versions import choose
 from core._contracts.errors import CoreError, UsageError, suggest
 from core._utils.trees import flatten, map_tree
 
-_HUB_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_WEIGHTS = re.compile(r"(\w+_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 Read = Callable[[Stored], torch.Tensor]
 
 
 def main(arguments: argparse.Namespace) -> int:
-    source, target, file_bytes = (
-        open_store(arguments.checkpoint),
-        open_store(arguments.file),
-        _size(arguments.shard_size),
-    )
+    source, target = open_store(arguments.checkpoint), open_store(arguments.file)
+    file_bytes, (parent, _, name) = _size(arguments.shard_size), arguments.file.rpartition("/")
     with target.explaining():
-        is_folder = arguments.file.endswith("/") or bool(target.listing())
-        suffix = "" if is_folder else re.sub(r"^[^.]*$|^.*(?=\.)", "", arguments.file.rpartition("/")[2])
-        old = [name for name in target.listing() if _HUB_FILE.fullmatch(name)]
-        if suffix not in ("", ".pt", ".pth", ".safetensors"):
-            raise UsageError(f"{target} has to end in .pt or .safetensors, or in / for a folder in the hub's layout.")
-        if (old or target.is_file()) and not (arguments.force and target.is_file() == bool(suffix)):
-            raise UsageError(f"{target} exists. Choose another name, or add --force to replace its weights.")
-    content = choose(source, arguments.back)
-    assert content is not None
-    with malformed(source), Fetcher(source.threads) as fetcher:
-        entry, reader = _model_of(source, content, arguments.name), open_tensors(source, content, fetcher)
-        weights = dict(decode(entry["state"], lambda key, on_device, _: reader.find(key, False)))
-        size = sum(hub.size_of(each) for each in flatten(weights) if isinstance(each, Stored))
-        with progress("exporting", size) as advance:
+        is_file, names = target.is_file(), target.listing()
+    suffix = "" if names else re.sub(r"^[^.]*$|^.*(?=\.)", "", name)
+    old = [each for each in names if _WEIGHTS.fullmatch(each)]
+    if suffix not in ("", ".pt", ".pth", ".safetensors"):
+        raise UsageError(f"{target} has to end in .pt or .safetensors, or in / for a folder in the hub's layout.")
+    if (old or is_file) and not (arguments.force and is_file == bool(suffix)):
+        raise UsageError(f"{target} exists. Choose another name, or add --force to replace its weights.")
+    version = choose(source, arguments.back)
+    assert version is not None
+    assert version.content is not None
+    if damage := damage_of(source, version, fully=False):
+        raise CoreError(damage)
+    with malformed(source), Fetcher(source) as fetcher:
+        entry, reader = _model_of(source, version.content, arguments.name), open_reader(version.content, fetcher)
+        entry = {part: decode(each, lambda key, *_: reader.find(key, False)) for part, each in entry.items()}
+        weights, stem, files = (dict(entry["state"]), "", {}) if suffix else _as_folder(entry)
+        with progress("exporting", sum(each.size for each in flatten(weights) if isinstance(each, Stored))) as advance:
 
             def read(stored: Stored) -> torch.Tensor:
                 tensor = stored.whole()
-                fetcher.finish(None)
+                fetcher.finish()
                 source.forget()
                 advance(tensor.nbytes)
                 return tensor
 
-            with target.explaining():
-                if suffix:
-                    target.make_parent()
-                    _write_file(target, weights, read, suffix)
-                else:
-                    _write_folder(target, _dense(weights), read, file_bytes, old, entry.get("config"))
+            if suffix:
+                _write_file(open_store(f"{parent}/" if "/" in arguments.file else "."), name, weights, read)
+            else:  # a config of the user's stays, unless the export is to replace what is there
+                files = {each: text for each, text in files.items() if arguments.force or each not in names}
+                _write_folder(target, *hub.in_files(_dense(weights), stem, file_bytes), stem, read, files, old)
     left_out = f" Its {len(skipped)} frozen weights were not saved." if (skipped := entry.get("skipped")) else ""
     print(f"Wrote {len(weights)} entries to {target}.{left_out}")
     return 0
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *([a-z]*)", text.strip().lower())
-    if not found or found[2] not in _UNITS or not (size := int(float(found[1]) * _UNITS[found[2]])):
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    unit = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1) if found and found[2] else 1
+    if not found or not (size := int(float(found[1]) * unit)):
         raise UsageError(f"--shard-size {text} is not valid. Give a size such as 5GB or 500MB.")
     return size
 
@@ -83,32 +87,75 @@ def _model_of(source: Store, content: Content, name: str | None) -> dict[str, An
     return dict(content["entries"][name or models[0]])
 
 
+def _as_folder(entry: Mapping[str, Any]) -> tuple[dict[str, Any], str, dict[str, str | None]]:
+    """Return the tensors of the model's folder, the name of their file, and the other files."""
+    weights = dict(entry["state"])
+    if "folder" in entry:
+        if problem := (record := read_record(entry["folder"])).get("problem"):
+            raise CoreError(
+                f"The {entry['class']} cannot be exported as a folder. {problem} Export it to a file, or call its "
+                "library's own method, such as save_pretrained, inside `with rt.unsharded(model):`."
+            )
+        if any("/" in name for name in (*record["files"], record["weights_name"])):
+            raise ValueError("a file of the export would lie outside its folder")
+        return to_folder(weights, record["tensors"]), record["weights_name"], record["files"]
+    # Format 2 has only a config. With an adapter, that is the base model's, which these keys would not fit.
+    if "config" in entry and any(key.startswith("base_model.") for key in weights):
+        raise CoreError(
+            f"This checkpoint does not say how the library of {entry['class']} writes a folder. Load it, and save it "
+            "again with this version of core."
+        )
+    return weights, "model", {"config.json": entry["config"]} if "config" in entry else {}
+
+
 def _dense(weights: Mapping[str, Any]) -> Mapping[str, Stored]:
     if key := next((key for key, each in weights.items() if not isinstance(each, Stored)), None):
         raise CoreError(f"{key} is not a dense tensor, so safetensors cannot hold it. Export to a .pt file.")
     return weights
 
 
-def _write_file(target: Store, weights: Mapping[str, Any], read: Read, suffix: str) -> None:
-    if suffix == ".safetensors":
-        target.write("", hub.file_chunks(_dense(weights), read))
-        return
+@contextlib.contextmanager
+def _staging(folder: Store, stale: list[str]) -> Iterator[Callable[[str], str]]:
+    """Yield a function that gives a file a temporary name. At the end, those files replace the `stale` ones."""
+    staged: dict[str, str] = {}
+    with folder.explaining():
+        is_new = folder.make_folder("")
+        try:
+            yield lambda name: staged.setdefault(name, f".{name}.{os.urandom(8).hex()}.part")
+        except BaseException:
+            with contextlib.suppress(Exception):
+                folder.remove(staged.values())
+                folder.remove_folder("") if is_new else None
+            raise
+        # Old and new files of one name must never pass for one model, so the old index goes first and the new is last.
+        folder.remove(name for name in stale if name not in staged or name.endswith(".index.json"))
+        for name, draft in staged.items():
+            folder.move(draft, name)
+
+
+def _write_file(folder: Store, name: str, weights: Mapping[str, Any], read: Read) -> None:
     once = functools.cache(read)  # tied weights stay one tensor
-    with target.creating("") as file:
-        torch.save(map_tree(lambda leaf: once(leaf) if isinstance(leaf, Stored) else leaf, weights), file)
+    with _staging(folder, []) as staged:
+        if name.endswith(".safetensors"):
+            folder.write(staged(name), hub.file_chunks(_dense(weights), read))
+        else:
+            with folder.creating(staged(name)) as file:
+                torch.save(map_tree(lambda leaf: once(leaf) if isinstance(leaf, Stored) else leaf, weights), file)
 
 
 def _write_folder(
-    target: Store, weights: Mapping[str, Stored], read: Read, file_bytes: int, old: list[str], config: str | None
+    folder: Store,
+    shards: Mapping[str, Mapping[str, Stored]],
+    index: bytes | None,
+    stem: str,
+    read: Read,
+    files: Mapping[str, str | None],
+    old: list[str],
 ) -> None:
-    """Write the weights to a folder. The index comes last, so a folder with one is whole."""
-    files, index = hub.in_files(weights, file_bytes)
-    target.make_folder("")
-    target.remove([hub.INDEX] * (hub.INDEX in old))
-    for name, tensors in files.items():
-        target.write(name, hub.file_chunks(tensors, read))
-    if config and "config.json" not in target.listing():
-        target.write("config.json", [config.encode()])
-    if index:
-        target.write(hub.INDEX, [index])
-    target.remove([name for name in old if name not in (*files, hub.INDEX)])
+    with _staging(folder, [*old, *files]) as staged:
+        for name, tensors in shards.items():
+            folder.write(staged(name), hub.file_chunks(tensors, read))
+        for name, text in files.items():
+            folder.write(staged(name), [text.encode()]) if text is not None else None
+        if index:
+            folder.write(staged(f"{stem}.safetensors.index.json"), [index])

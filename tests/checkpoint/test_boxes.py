@@ -89,15 +89,14 @@ def test_a_rank_reads_only_its_own_boxes(rt):
 
 
 @ranks.case(each=[{"mesh": "replicate=4"}])
-def test_what_may_differ_by_rank_is_rank_zeros(rt):
+def test_what_differs_by_rank_comes_back_by_rank(rt):
     unprepared = nn.Linear(64, 64)
     nn.init.constant_(unprepared.weight, rt.global_rank)
     with shared_folder(rt) as folder:
         rt.save(folder, {"model": unprepared, "value": unprepared.weight.detach().clone()})
-        rt.load(folder, state := {"model": unprepared})
+        rt.load(folder, state := {"model": nn.Linear(64, 64)})
         assert json.loads(Path(folder, "manifest.json").read_text())["content"]["number"] == 1
-    assert not unprepared.weight.any()
-    assert not state["value"].any()
+    assert_same((state["model"].state_dict(), state["value"]), (unprepared.state_dict(), unprepared.weight), atol=0)
 
 
 def test_parts_are_whole_only_if_they_cover_each_number_once():

@@ -132,17 +132,25 @@ def edit(path, change, seal=False):
     change(manifest)
     if seal:
         manifest["sha256"] = hashlib.sha256(json.dumps(manifest["content"], separators=(",", ":")).encode()).hexdigest()
-    (path / "manifest.json").write_text(json.dumps(manifest))
+    for file in manifests(path):
+        file.write_text(json.dumps(manifest))
+
+
+def manifests(path):
+    return list(path.rglob("manifest.json"))
 
 
 DAMAGE = {
     "There is no checkpoint at": shutil.rmtree,
-    "it has no manifest.json": lambda path: [each.unlink() for each in list(path.rglob("manifest.json"))],
-    "manifest.json is damaged .JSON": lambda path: os.truncate(path / "manifest.json", 99),
-    "manifest.json was not written by rt.save": lambda path: (path / "manifest.json").write_text("[]"),
-    "has format 3.* newer core": lambda path: edit(path, lambda manifest: manifest.update(version=3)),
+    "manifest.json is missing": lambda path: [each.unlink() for each in manifests(path)],
+    "manifest.json is damaged .JSON": lambda path: [os.truncate(each, 99) for each in manifests(path)],
+    "manifest.json was not written by rt.save": lambda path: [each.write_text("[]") for each in manifests(path)],
+    "has format 4.* newer core": lambda path: edit(path, lambda manifest: manifest.update(version=4)),
     "was edited": lambda path: edit(path, lambda manifest: manifest["content"].update(loss_scale=1)),
-    "does not follow the format": lambda path: edit(path, lambda manifest: manifest["content"].pop("ranks"), seal=True),
+    "does not follow the format": lambda path: edit(
+        path, lambda manifest: manifest["content"].pop("holders"), seal=True
+    ),
+    "rank-0.json is missing": lambda path: next(path.glob("*/rank-0.json")).unlink(),
     "rank-0-0.bin is missing": lambda path: data_file(path).unlink(),
     "rank-0-0.bin has 99 bytes": lambda path: os.truncate(data_file(path), 99),
     "rank-0-0.bin is damaged": lambda path: flip(data_file(path), -1),
@@ -198,7 +206,8 @@ def test_what_is_damaged_or_does_not_fit_is_refused_before_anything_changes(rt, 
 def test_any_changed_byte_is_noticed(rt, tmp_path):
     rt.save(tmp_path, state := started(rt))
     generator = random.Random(0)
-    for file in [tmp_path / "manifest.json", data_file(tmp_path)] * 40:
+    (tmp_path / "manifest.json").unlink()  # which would stand in for the folder's own
+    for file in list(tmp_path.glob("data-*/*")) * 25:
         flip(file, position := generator.randrange(file.stat().st_size))
         with pytest.raises(core.CoreError, match=file.name):
             rt.load(tmp_path, state)
@@ -247,11 +256,11 @@ def test_export_writes_what_plain_pytorch_loads_strictly(rt, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.pt", "a.safetensors", "run"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_opens(rt, version):
     """Each was written one batch into the second step, and is never to be written anew.
 
-    Two ranks of fsdp wrote format 1, and four on `shard=2,tensor=2` format 2.
+    Two ranks of fsdp wrote format 1, and four on `shard=2,tensor=2` formats 2 and 3.
     """
     model = mlp(seed=1)
     loader = DataLoader(regression(12), 4)
@@ -273,7 +282,7 @@ def test_a_checkpoint_of_each_format_opens(rt, version):
 
 
 CRASHES = """
-    import itertools, os, random, signal, sys, time
+    import itertools, os, random, signal, sys, threading
     import torch, core
     from core._checkpoint import writer
 
@@ -287,13 +296,15 @@ CRASHES = """
     def die_at_call(limit):
         calls = itertools.count()
         count = lambda *_: next(calls) == limit and os.kill(os.getpid(), signal.SIGKILL)
-        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "commit" and sys.setprofile(count))
+        begin = lambda: (sys.setprofile(count), threading.setprofile(count))
+        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "commit" and begin())
         return calls
 
     save("old", 0)
     calls = die_at_call(-1)
     save("old", 0)
     sys.setprofile(None)
+    threading.setprofile(None)
     total, last = next(calls), 0
     for number in range(1, 101):
         path = "old" if number % 4 else f"new{number}"
@@ -306,18 +317,18 @@ CRASHES = """
             os._exit(0)
         generator.random()
         killed = os.WIFSIGNALED(os.waitpid(child, 0)[1])
-        if path == "old" or os.path.exists(path):
-            rt.load(path, state := {})
+        if rt.load(path, state := {}, missing_ok=path != "old"):
             assert state["number"] in ((last, number) if path == "old" else (number,))
             assert (state["weights"] == state["number"]).all()
             last = state["number"] if path == "old" else last
             found.add((killed, state["number"] == number))
     assert {(True, True), (True, False)} <= found, found
     save("old", 0)
-    assert len(os.listdir("old")) == 2
+    assert len(os.listdir("old")) == 2, os.listdir("old")
 """
 
 
+@pytest.mark.slow
 def test_killed_at_any_moment_the_path_holds_the_old_or_the_new_checkpoint(tmp_path):
     run("python", write(tmp_path / "crashes.py", CRASHES), cwd=tmp_path)
 

@@ -54,7 +54,11 @@ def test_a_hub_folder_loads_into_a_meta_model_and_is_exported(rt):
                 0,
             )
             run("core", "export", f"{folder}/run", f"{folder}/out", "--force")
-            assert sorted(each.name for each in Path(folder, "out").iterdir()) == ["config.json", "model.safetensors"]
+            assert sorted(each.name for each in Path(folder, "out").iterdir()) == [
+                "config.json",
+                "generation_config.json",
+                "model.safetensors",
+            ]
 
 
 @ranks.case(slow=[2], strategy="fsdp")
@@ -69,8 +73,7 @@ def test_distilgpt2_loads_into_a_meta_model_trains_and_opens_with_from_pretraine
     with rt.rank_zero_first():
         hub = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safe*"])
     original, tokens = transformers.AutoModelForCausalLM.from_pretrained(hub), torch.arange(100, 116).reshape(2, 8)
-    with pytest.warns(core.CoreWarning, match="has no .*attn.bias") if rt.is_global_zero else told():
-        rt.load(hub, {"model": (model := meta_model())}, strict=False)
+    rt.load(hub, {"model": (model := meta_model())})
     assert_same(model(tokens).logits, original(tokens).logits, atol=1e-3)
     with shared_folder(rt) as folder:
         if rt.is_global_zero:
@@ -160,13 +163,11 @@ def test_many_numpy_keys_get_short_names(rt, tmp_path):
     assert (tmp_path / "manifest.json").stat().st_size < 4000 * 300
 
 
-def test_an_optimizer_in_another_order_or_without_its_scheduler_is_refused(rt, tmp_path):
+def test_an_optimizer_without_its_scheduler_is_refused(rt, tmp_path):
     model = rt.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
     optimizer = adamw([model[0].weight, model[1].weight])
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
     rt.save(tmp_path, {"optimizer": optimizer})
-    with pytest.raises(core.CoreError, match=r"another order: number 0 is 1\.weight here, and 0\.weight there"):
-        rt.load(tmp_path, {"optimizer": adamw([model[1].weight, model[0].weight])})
     with pytest.raises(core.CoreError, match="Make the scheduler before load"):
         rt.load(tmp_path, state := {"optimizer": adamw([model[0].weight, model[1].weight])})
     with pytest.warns(core.CoreWarning, match="had a scheduler"):
@@ -244,9 +245,12 @@ def test_rename_does_not_leave_an_optimizers_state_with_other_weights(tmp_path):
     with core.Runtime(accelerator="cpu") as rt:
         model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
         state = {"model": rt.prepare(model), "optimizer": rt.prepare(torch.optim.AdamW(model.parameters()))}
+        rt.backward(model(torch.ones(2)).sum())
+        rt.optimizer_step(optimizer := state["optimizer"])
+        before = deepcopy([optimizer.state[layer.weight] for layer in model])
         rt.save(tmp_path, state)
-        with pytest.raises(core.CoreError, match="lists its parameters in another order"):
-            rt.load(tmp_path, state, rename=lambda key: str(1 - int(key[0])) + key[1:])
+        rt.load(tmp_path, state, rename=lambda key: str(1 - int(key[0])) + key[1:])
+        assert_same([optimizer.state[layer.weight] for layer in model], before[::-1], atol=0)
 
 
 def test_what_skip_frozen_would_lose_is_refused(tmp_path):

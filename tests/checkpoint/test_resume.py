@@ -222,13 +222,13 @@ def test_every_optimizer_goes_on_exactly(rt):
 
 
 @ranks.case(sizes=(2,), options={"ddp": {"broadcast_buffers": False}})
-def test_plain_values_are_rank_zeros_and_generators_and_unsynced_buffers_are_each_ranks(rt):
+def test_plain_values_generators_and_unsynced_buffers_are_each_ranks(rt):
     model, generator = rt.prepare(nn.BatchNorm1d(2)), torch.Generator().manual_seed(rt.global_rank)
     model.running_mean += rt.global_rank
     with shared_folder(rt) as folder:
         rt.save(folder, {"rank": rt.global_rank, "model": model, "generator": generator})
         rt.load(folder, state := {"model": nn.BatchNorm1d(2), "generator": torch.Generator()})
-    assert state["rank"] == 0
+    assert state["rank"] == rt.global_rank
     assert_same(state["model"].state_dict(), model.state_dict())
     assert torch.equal(state["generator"].get_state(), generator.get_state())
 

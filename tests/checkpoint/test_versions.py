@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +46,8 @@ def test_the_last_few_are_kept(rt, path, wait):
     with pytest.raises(core.CoreError, match=r"holds 3 version.*keep=4"):
         rt.load(path, {}, back=3, missing_ok=True)
     rt.save(path, {"number": 5})
+    assert [number_at(rt, path, back=back) for back in range(3)] == [5, 4, 3]
+    rt.save(path, {"number": 6}, keep=1)
     assert len(stores.open_store(path).listing()) == 2
 
 
@@ -75,7 +78,7 @@ def test_a_checkpoint_of_an_earlier_format_is_one_of_the_versions(rt, tmp_path):
     rt.save(path, {"number": 1}, keep=2)
     rt.load(path, state := {"model": mlp()}, back=1)
     assert state["note"]["seen"] == (1, 2)
-    rt.save(path, {"number": 2})
+    rt.save(path, {"number": 2}, keep=1)
     assert len(os.listdir(path)) == 2
 
 
@@ -92,7 +95,7 @@ def test_damage_names_the_newest_whole_version_and_inspect_shows_it(rt, tmp_path
     for each in found[:2]:
         (file := tmp_path / each["folder"] / "rank-0-0.bin").write_bytes(bytes(file.stat().st_size))
     with pytest.raises(core.CoreError, match=r"is damaged.* newest whole version is number 1: load it with back=2"):
-        rt.load(tmp_path, {})
+        rt.load(tmp_path, {"model": mlp()})
     assert number_at(rt, tmp_path, back=2) == 0
     assert run("core", "inspect", tmp_path, "--verify", code=1).stdout.count("is damaged") == 2
 
@@ -118,7 +121,7 @@ def test_what_changes_after_a_background_save_has_returned_is_not_in_it(rt):
             go.set()
             if rt.global_rank == 1:
                 saving.result()
-                assert os.path.exists(f"{folder}/run/manifest.json")
+                assert not list(Path(folder).glob("run/*/saving"))
             rt.load(f"{folder}/run", state)
             assert_same((whole(model.state_dict()), state["seen"]), (expected, [1]), atol=0)
         assert not [name for _, _, names in os.walk(folder) for name in names if "receipt" in name]
@@ -187,5 +190,6 @@ def test_long_transfers_show_progress_on_a_terminal_only(rt, tmp_path, monkeypat
     )
 
 
-def test_two_jobs_and_a_reader_on_one_path_never_cost_a_checkpoint(rt, tmp_path):
-    assert_jobs_cost_no_checkpoint(rt, tmp_path, tmp_path / "run", rounds=200, pause=0.03)
+@pytest.mark.parametrize("rounds", [30, pytest.param(200, marks=pytest.mark.slow)])
+def test_two_jobs_and_a_reader_on_one_path_never_cost_a_checkpoint(rt, tmp_path, rounds):
+    assert_jobs_cost_no_checkpoint(rt, tmp_path, tmp_path / "run", rounds=rounds, pause=0.03)

@@ -4,12 +4,17 @@ import contextlib
 import http.client
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
+REFUSAL = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 FAILURE = b"<Error><Code>InternalError</Code><Message>The disk has failed</Message></Error>"
 
 
 class Relay(ThreadingHTTPServer):
-    """`fault` gets a request's number. It returns "before" or "after" to fail it, unseen by the server or not."""
+    """`fault` gets a request's number. It returns "before" or "after" to fail it, unseen by the server or not.
+
+    With a `prefix`, it refuses whatever is not under that, as a bucket's policy may.
+    """
 
     request_queue_size = 99
 
@@ -19,8 +24,8 @@ class Relay(ThreadingHTTPServer):
         self.begin()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def begin(self, fault=lambda number: None):
-        self.fault, self.requests, self.sent = fault, 0, 0
+    def begin(self, fault=lambda number: None, prefix=""):
+        self.fault, self.prefix, self.requests, self.sent = fault, prefix, 0, 0
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -31,7 +36,11 @@ class _Handler(BaseHTTPRequestHandler):
         with relay.lock:
             relay.requests += 1
             fault = relay.fault(relay.requests - 1)
-        if fault != "before":
+        url = urlsplit(self.path)
+        key = parse_qs(url.query).get("prefix", [unquote(url.path).removeprefix("/bucket").lstrip("/")])[0]
+        if not key.startswith(relay.prefix):
+            status, headers, data = 403, {}, REFUSAL * (self.command != "HEAD")
+        elif fault != "before":
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", relay.port)) as server:
                 server.request(self.command, self.path, body, dict(self.headers))
                 status, headers, data = (reply := server.getresponse()).status, dict(reply.headers), reply.read()

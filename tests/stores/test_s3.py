@@ -1,19 +1,21 @@
 """Checkpoints in a bucket of a real S3 server."""
 
-import contextlib
 import json
 import random
+import signal
 import threading
 import warnings
 
+import psutil
 import pytest
 import s3fs
 import torch
+from histories import History
 from jobs import assert_jobs_cost_no_checkpoint
 from relay import Relay
 from s3 import variables
 from safetensors.torch import load
-from support import assert_same, mlp, run, stint, whole, write
+from support import adamw, assert_same, mlp, run, stint, wait_until, whole, write
 
 import core
 from core._checkpoint import stores, writer
@@ -95,6 +97,52 @@ def test_each_rank_fetches_only_its_own_rows(rt, url, relay):
         assert model.weight.nbytes < relay.sent < 1.01 * model.weight.nbytes
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2))])
+def test_a_random_history_loses_no_good_version_and_reports_what_happened(rt, url, seed):
+    History(rt, url, seed).run(40)
+
+
+def test_300_small_tensors_with_their_optimizer_load_in_few_requests(rt, url, relay):
+    def started():
+        model = torch.nn.ParameterList(torch.randn(8, 8) for _ in range(300))
+        model, optimizer = rt.prepare(model, adamw(model.parameters()))
+        rt.backward(sum(each.square().sum() for each in model))
+        rt.optimizer_step(optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    rt.save(url, saved := started())
+    run("core", "export", url, f"{url}.safetensors")
+    for path, state in ((url, loaded := started()), (f"{url}.safetensors", {"model": started()["model"]})):
+        relay.begin()
+        rt.load(path, state)
+        assert relay.requests <= 15
+        assert_same(state["model"].state_dict(), saved["model"].state_dict(), atol=0)
+    assert_same(loaded["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"], atol=0)
+
+
+def test_rights_to_the_paths_own_prefix_are_enough(rt, url, relay):
+    relay.begin(prefix=f"{url.removeprefix('s3://bucket/')}/")
+    assert not rt.load(url, {}, missing_ok=True)
+    for number in range(3):
+        save(rt, url, number, wait=number > 0)
+        assert number_at(rt, url) == number
+    with pytest.raises(core.CoreError, match="credentials that may list"):
+        rt.load(f"{url}-other", {}, missing_ok=True)
+
+
+def test_the_timeout_holds_while_the_server_is_stopped(url, server):
+    with core.Runtime(accelerator="cpu", timeout=2) as rt:
+        save(rt, url, 1)
+        server.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
+        try:
+            with pytest.raises(core.CoreError, match=r"Nothing was saved .* has not answered for 2 s"):
+                save(rt, url, 2, wait=False)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert number_at(rt, url) == 1
+
+
 def test_a_missing_bucket_permission_or_server_names_its_cure(rt, url, server, connect):
     save(rt, url, 1)
     for call in (lambda path: rt.save(path, {}), lambda path: rt.load(path, {}, missing_ok=True)):
@@ -127,21 +175,23 @@ def test_whichever_request_fails_the_url_holds_a_whole_version(rt, url, relay, m
     outcomes, files = set(), len(files_at(url))
     for number in range(1, relay.requests):
         relay.begin(lambda at, first=number - 1: when if at == first or (lasts and at > first) else None)
-        has_failed = True
-        with contextlib.suppress(core.CoreError), warnings.catch_warnings(record=True):
-            save(rt, url, number, wait=wait)
-            has_failed = False
+        possible = (number,)
+        try:
+            with warnings.catch_warnings(record=True):
+                save(rt, url, number, wait=wait)
+        except core.CoreError as error:
+            possible = (last, number) if "It is unknown whether" in str(error) else (last,)
         relay.begin()
         found = number_at(rt, url)
-        assert found in ((last, number) if has_failed else (number,))
-        outcomes.add((has_failed, found == number))
+        assert found in possible
+        outcomes.add((last in possible, found == number))
         save(rt, url, last := -number)
         assert len(files_at(url)) == files
     assert {(True, False), (False, True)} <= outcomes
 
 
 def test_a_server_that_is_killed_during_a_save_holds_a_whole_version(rt, url, server, monkeypatch):
-    def write(store, name, *others, write=stores._Remote.write, **options):
+    def write(store, name, *others, write=stores.Remote.write, **options):
         if name.endswith("1.bin"):
             threading.Timer(random.Random(0).uniform(0, 0.01), server.kill).start()
         write(store, name, *others, **options)
@@ -149,7 +199,7 @@ def test_a_server_that_is_killed_during_a_save_holds_a_whole_version(rt, url, se
     save(rt, url, 1)
     with monkeypatch.context() as patch:
         patch.setattr(writer, "FILE_BYTES", 2**18)
-        patch.setattr(stores._Remote, "write", write)
+        patch.setattr(stores.Remote, "write", write)
         with pytest.raises(core.CoreError, match=r"Nothing was saved to .* Check that the store is up"):
             save(rt, url, 2, wait=False)
     with pytest.raises(core.CoreError, match="Check that the store is up"):
