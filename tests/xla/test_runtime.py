@@ -103,17 +103,20 @@ def test_the_example_trains_unchanged(devices):
     assert int(right) / int(total) >= 0.97
 
 
-def count_graphs(rt):
+def compiles_and_runs(rt):
+    """Count the graphs as they are launched. The timers of their runs are written later, by another thread."""
     from torch_xla.debug import metrics
 
-    def counted(work):
-        def figures():
-            rt.accelerator.synchronize(rt.device)
-            return torch.tensor([metrics.counter_value("UncachedCompile"), metrics.metric_data("ExecuteTime")[0]])
+    rt.accelerator.synchronize(rt.device)
+    new, known = (metrics.counter_value(name) or 0 for name in ("UncachedCompile", "CachedCompile"))
+    return new, new + known
 
-        before = figures()
+
+def count_graphs(rt):
+    def counted(work):
+        before = torch.tensor(compiles_and_runs(rt))
         work()
-        return (figures() - before).tolist()
+        return (torch.tensor(compiles_and_runs(rt)) - before).tolist()
 
     def steps(count):
         for x, y in rt.prepare(DataLoader(tokens(4 * count), 4)):
@@ -153,9 +156,7 @@ def count_graphs_with_accumulation(rt):
                 rt.clip_grad_norm(model, 1.0)
                 rt.optimizer_step(optimizer)
                 optimizer.zero_grad()
-        rt.accelerator.synchronize(rt.device)
-        reads = metrics.counter_value("aten::_local_scalar_dense") or 0
-        return torch.tensor([metrics.counter_value("UncachedCompile"), metrics.metric_data("ExecuteTime")[0], reads])
+        return torch.tensor([*compiles_and_runs(rt), metrics.counter_value("aten::_local_scalar_dense") or 0])
 
     model = tied_model()
     model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9))

@@ -113,7 +113,11 @@ class Xla(core.Accelerator):
         """Do nothing: XLA's runtime lasts as long as the process, and has no cache to give back."""
 
     def synchronize(self, device: torch.device) -> None:
+        """Launch the pending graph, and wait for it. `sync` returns before that has run, even when told to wait."""
+        from torch_xla.core import xla_model
+
         import_xla().sync(wait=True)
+        xla_model.wait_device_ops(xla_model.xla_real_devices([str(device)]))
 
     @cached_property
     def _step_calls(self) -> tuple[Callable[[], None], Callable[[str], int | None]]:
