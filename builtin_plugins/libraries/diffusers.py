@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import core
 from builtin_plugins.libraries import compat
-from builtin_plugins.libraries.models import in_own_class, is_instance, renaming, unsplittable_modules
+from builtin_plugins.libraries.models import check_plain, in_own_class, is_instance, renaming, unsplittable_modules
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,8 +27,7 @@ class Diffusion(core.Description):
         return {"config.json": self._model.to_json_string()}
 
     def to_folder(self, weights: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        if compat.has_added_adapter(self._model) or getattr(self._model, "hf_quantizer", None):
-            raise core.CoreError("It is quantized, or has an adapter from add_adapter.")
+        check_plain(self._model)
         return weights
 
     def from_folder(self, stored: Sequence[str], keys: Collection[str]) -> Iterator[core.Conversion]:

@@ -12,6 +12,8 @@ from builtin_plugins.libraries import compat
 if TYPE_CHECKING:
     from torch.nn import Module
 
+BY_THE_LIBRARY = "Call its save_pretrained inside `with rt.unsharded(model):`."
+
 
 def is_instance(model: Module, module: str, name: str) -> bool:
     """Test for a library's class without importing the library."""
@@ -30,6 +32,11 @@ def in_own_class(model: Any) -> Any:
 def unsplittable_modules(model: Any) -> list[Module]:
     names = compat.unsplittable_classes(model)
     return [each for each in model.modules() if each is not model and type(each).__name__ in names]
+
+
+def check_plain(model: Any) -> None:
+    if compat.has_added_adapter(model) or getattr(model, "hf_quantizer", None):
+        raise core.CoreError(f"It is quantized, or has an adapter from add_adapter. {BY_THE_LIBRARY}")
 
 
 def renaming(names: Mapping[str, str]) -> core.Conversion:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import core
 from builtin_plugins.libraries import compat
-from builtin_plugins.libraries.models import in_own_class, is_instance, renaming, unsplittable_modules
+from builtin_plugins.libraries.models import check_plain, in_own_class, is_instance, renaming, unsplittable_modules
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,16 +41,10 @@ class Pretrained(core.Description):
         model, config = self._model, copy.deepcopy(self._model.config)
         config.dtype, config.architectures = str(model.dtype).removeprefix("torch."), [type(model).__name__]
         generation = model.generation_config.to_json_string() if model.can_generate() else None
-        return {
-            "config.json": config.to_json_string(),
-            "generation_config.json": generation,
-            "adapter_config.json": None,
-        }
+        return {"config.json": config.to_json_string(), "generation_config.json": generation}
 
     def to_folder(self, weights: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        model = self._model
-        if compat.has_added_adapter(model) or getattr(model, "hf_quantizer", None):
-            raise core.CoreError("It is quantized, or has an adapter from add_adapter.")
+        check_plain(model := self._model)
         tied = getattr(model, "all_tied_weights_keys", {})
         left_out = {key for key, source in tied.items() if weights.get(key) is weights.get(source)}
         left_out |= compat.unsaved_keys(model)
@@ -86,12 +80,18 @@ class Pretrained(core.Description):
                 merged.setdefault(new, {})[key] = pattern
             elif new in known:
                 names[key] = new
-            elif key not in known and any(re.search(each, new) for each in compat.ignored_patterns(model)):
+            elif key not in known and self._is_needless(new, keys):
                 yield core.Conversion((key,), lambda tensors: {})
         yield renaming(names)
         for new, patterns in merged.items():
             converter = by_pattern[next(iter(patterns.values()))]
             yield core.Conversion(tuple(patterns), partial(self._merge, converter, new, patterns))
+
+    def _is_needless(self, key: str, keys: Collection[str]) -> bool:
+        """Tell whether the model ignores a stored key, or now computes that buffer itself, as with `position_ids`."""
+        computed = (name.rpartition(".")[2] for name, _ in self._model.named_buffers() if name not in keys)
+        patterns = compat.ignored_patterns(self._model)
+        return any(re.search(each, key) for each in patterns) or key.rpartition(".")[2] in computed
 
     def _merge(self, converter: Any, new: str, patterns: Mapping[str, str], tensors: dict[str, Tensor]) -> Any:
         converter = copy.deepcopy(converter)

@@ -21,13 +21,14 @@ from core._checkpoint.weights import is_dense
 from core._contracts.errors import CoreError, describe
 
 # Such as model.safetensors, pytorch_model.bin.index.json and diffusion_pytorch_model.fp16.safetensors.
-_WEIGHTS = re.compile(r"((?:\w+_)?model)(\.\w+)?\.(safetensors|bin)(?:(\.\w+)?(\.index)(\.\w+)?\.json)?")
+_WEIGHTS = r"({stem}|(?:\w+_)?model)(\.\w+)?\.(safetensors|bin)(?:(\.\w+)?(\.index)(\.\w+)?\.json)?"
 
 
 def find_weights(store: Store, names: Listing, stem: str) -> str | None:
     """Choose the file or the index among a folder's `names`. The model's library would call it `stem`."""
     ranked: dict[tuple[bool, ...], list[str]] = {}
-    for found in filter(None, (_WEIGHTS.fullmatch(name) for name in sorted(names) if names[name])):
+    pattern = re.compile(_WEIGHTS.format(stem=re.escape(stem)))
+    for found in filter(None, (pattern.fullmatch(name) for name in sorted(names) if names[name])):
         name, early, suffix, middle, index, late = found.groups()
         is_own, is_adapter = name in (stem, f"pytorch_{stem}"), name.startswith("adapter")
         rank = not is_own, is_adapter, bool(early or middle or late), suffix == "bin", bool(index)

@@ -29,6 +29,7 @@ def description_of(model: nn.Module, strategy: Strategy) -> Description | None:
     return strategy.describe_model(unwrap(model)) if inner is None else description_of(inner, strategy)
 
 
+@torch.inference_mode(False)  # so that it counts the writes to it
 def _stand_in(like: Tensor | Stored) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
@@ -40,8 +41,11 @@ def folder_record(model: nn.Module, weights: Mapping[str, Any], strategy: Strate
             return None
         with torch.inference_mode(False), torch.no_grad():
             tensors = _views(description, weights)
-        record = {"weights_name": description.weights_name, "files": dict(description.files()), "tensors": tensors}
-        text = json.dumps(record)
+        stem, files = description.weights_name, dict(description.files())
+        for name, content in {stem: None, **files}.items():
+            if "/" in name or not isinstance(content, str | None):
+                raise CoreError(f"Its plugin gives {name!r}, but a file needs a name without '/', and text in a str.")
+        text = json.dumps({"weights_name": stem, "files": files, "tensors": tensors})
     except Exception as error:
         text = json.dumps({"problem": str(error) if isinstance(error, CoreError) else f"{describe(error)}."})
     return numpy.frombuffer(zlib.compress(text.encode(), 1), numpy.uint8)
@@ -54,7 +58,8 @@ def _views(description: Description, weights: Mapping[str, Any]) -> dict[str, li
     sources = {each.untyped_storage(): key for key, each in reversed(stand_ins.items())}
     views: dict[str, list[Any]] = {key: [key] for key in weights if key not in stand_ins}
     for key, tensor in description.to_folder(dict(stand_ins)).items():
-        if (source := sources.get(tensor.untyped_storage())) is None or tensor.dtype != stand_ins[source].dtype:
+        source = sources.get(tensor.untyped_storage())
+        if source is None or tensor.dtype != stand_ins[source].dtype or compat.version_of(tensor):
             raise CoreError(f"Its library computes {key}, which is none of its weights.")
         place = [] if tensor is stand_ins[source] else [tensor.shape, tensor.stride(), tensor.storage_offset()]
         views[key] = [source, *place]
@@ -76,7 +81,7 @@ class _Computed:
 
 
 def to_folder(weights: Mapping[str, Any], views: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Turn a checkpoint's weights into the folder's tensors. Those that the save has left out are left out."""
+    """Turn a checkpoint's weights into the folder's tensors."""
     whole = functools.lru_cache(1)(Stored.whole)
 
     def part(key: str, source: Stored, shape: Any, *place: Any) -> Stored:
@@ -84,7 +89,7 @@ def to_folder(weights: Mapping[str, Any], views: Mapping[str, list[Any]]) -> dic
             key, tuple(shape), source.dtype, source=_Computed(lambda: whole(source).as_strided(shape, *place))
         )
 
-    in_order = sorted(((key, *view) for key, view in views.items() if view[0] in weights), key=lambda each: each[1])
+    in_order = sorted(((key, *view) for key, view in views.items()), key=lambda each: each[1])
     return {key: part(key, weights[source], *place) if place else weights[source] for key, source, *place in in_order}
 
 
@@ -106,19 +111,21 @@ def from_folder(
         return conversion.convert(tensors)
 
     dense = [key for key, each in stored.items() if isinstance(each, Stored)]
-    conversions: list[Conversion] = list(description.from_folder(dense, keys))
+    conversions: list[Conversion] = [
+        each for each in description.from_folder(dense, keys) if any(key in stored for key in each.keys)
+    ]
     taken = {key for conversion in conversions for key in conversion.keys}
     weights = {key: each for key, each in stored.items() if key not in taken}
     for at, conversion in enumerate(conversions):
-        stand_ins = {key: _stand_in(stored[key]) for key in conversion.keys}
-        sources = {id(each): key for key, each in stand_ins.items()}
         try:
+            stand_ins = {key: _stand_in(stored[key]) for key in conversion.keys}
             made = conversion.convert(dict(stand_ins))
         except Exception as error:
             raise CoreError(
                 f"Its {conversion.keys[0]} and the tensors that go with it do not fit together ({describe(error)}). "
                 "Download the whole model."
             ) from error
+        sources = {id(each): key for key, each in stand_ins.items() if not compat.version_of(each)}
         for key, tensor in made.items():
             source = _Computed(lambda at=at, key=key: converted(at)[key])  # type: ignore[misc]
             computed = Stored(key, tuple(tensor.shape), tensor.dtype, source=source)

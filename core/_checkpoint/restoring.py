@@ -6,7 +6,8 @@ import copy
 import itertools
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,7 @@ from core._checkpoint.weights import Matching, materialise, plan_weights, weight
 from core._contracts.errors import CoreError, describe, log, suggest, warn
 from core._data.loader import check_resumable
 from core._distributed.objects import broadcast_object
+from core._model.placement import parameters_of
 from core._utils import compat
 from core._utils.checksums import digest
 from core._utils.seeds import GENERATOR_TYPES, set_state_of, state_of
@@ -79,7 +81,10 @@ class Restoring:
         content |= self._find_own(content)
         for name in kinds:
             if name not in content["entries"]:
-                raise CoreError(f"It holds nothing named {name!r}. {suggest(name, content['entries'])}")
+                raise CoreError(
+                    f"It holds nothing named {name!r}. {suggest(name, content['entries'])} If that is new, put it "
+                    "into the state after load."
+                )
         entries = {name: each for name, each in content["entries"].items() if name in kinds or each["kind"] == "value"}
         for name in () if self._same_layout else content.get("apart", ()):
             if name in kinds or (resumes and name in entries):
@@ -88,7 +93,7 @@ class Restoring:
                     "another layout, so all its ranks would get rank 0's.",
                     "Resume on the same layout, or gather that state before a save.",
                 )
-        needed = [[each.get(part) for part in ("state", "unused")] for each in entries.values()]
+        needed = [[each.get(part) for part in ("state", "unused", "loose")] for each in entries.values()]
         self._reader.prefetch(tensor_keys([needed, self._own["random"] if resumes else None]))
         if "optimizer" in kinds.values():
             self._steps.append(lambda: self._restore_loss_scale(content["loss_scale"]))
@@ -138,8 +143,15 @@ class Restoring:
         if not self._matching.rename and (description := description_of(model, self._comm.strategy)):
             keys = list(weights_of(model))
             weights, optional = from_folder(weights, keys, description, self._fetcher), description.optional_keys(keys)
+            if file and (misfit := description.misfit(self._text_of)):
+                self._matching.require(misfit, "Build the model as it was when it was saved.")
         skipped = {key: list[float]() for key in optional}
         self._steps.append(plan_weights(name, model, weights, self._shards, self._matching, skipped))
+
+    def _text_of(self, name: str) -> str | None:
+        with self._store.explaining(), suppress(FileNotFoundError):
+            return self._store.read(name).decode("utf-8-sig")
+        return None
 
     def _stored(self, node: Any) -> Any:
         return decode(node, lambda key, on_device, _: self._reader.find(key, on_device))
@@ -192,6 +204,11 @@ class Restoring:
             self._steps.append(optimizers.plan(name, optimizer, stored, self._stored(entry["parameters"]), order))
         else:  # it wraps others, in a form of its own
             self._objects.append((name, optimizer, optimizers.placed(stored, groups_of(optimizer))))
+        held = zip(order, parameters_of(optimizer), names, strict=True)
+        loose = {at: each for at, each, key in held if key is None}
+        for at, value in (decode(entry.get("loose"), self._tensor, loose) or {}).items():
+            if at in loose:
+                self._steps.append(partial(loose[at].detach().copy_, value))
         had_schedule = any("initial_lr" in group for group in stored.get("param_groups", ()))
         if had_schedule and not any("initial_lr" in group for group in optimizer.param_groups):
             self._matching.require(

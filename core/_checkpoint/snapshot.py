@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from core._checkpoint.entries import kinds_of
-from core._checkpoint.folders import folder_record
+from core._checkpoint.folders import description_of, folder_record
 from core._checkpoint.optimizers import Optimizers, by_name, is_divided
 from core._checkpoint.parts import Parts
 from core._checkpoint.values import encode
@@ -83,7 +83,7 @@ class Snapshot:
         def add(part: str, key: str, tensor: Tensor) -> str:
             is_copy = id(tensor) in equal or (is_stepped and tensor.dim() > 0 and not is_divided(item))
             key = self.writer.add(self._prefix * is_trained, key, tensor, is_first, is_copy)
-            if is_trained and part == "state":
+            if is_trained and part in ("state", "loose"):
                 self.writer.watched[key] = isinstance(tensor, nn.Parameter)
             return key
 
@@ -139,6 +139,8 @@ class Snapshot:
             optimizers = Optimizers(parts)
             shared = {"parameters": optimizers.describe(item), "names": (names := optimizers.names(item, state))}
             shared["state"] = {} if is_divided(item) and self._rank else by_name(item.state_dict(), names)
+            if None in names and item in parts.training.optimizers:  # such as a learnt temperature
+                shared["loose"] = {at: each for at, each in enumerate(parameters_of(item)) if names[at] is None}
             unused = record_of(parts.gradients, parameters_of(item))
             return (shared, unused) if self._is_local else (shared | {"unused": unused}, None)
         if kind in ("loader", "generator"):
@@ -149,23 +151,26 @@ class Snapshot:
 
     def _split_model(self, model: nn.Module) -> tuple[dict[str, Any], Any]:
         weights, buffers = weights_of(model), set(map(id, model.buffers()))
-        is_frozen = {key: isinstance(each, nn.Parameter) and not each.requires_grad for key, each in weights.items()}
-        skipped = [key for key in weights if self._skip_frozen and is_frozen[key]]
-        shared: dict[str, Any] = {
-            "state": {key: each for key, each in weights.items() if not (skipped and is_frozen[key])}
-        }
+        skipped = self._skipped(model, weights) if self._skip_frozen else {}
+        shared: dict[str, Any] = {"state": {key: each for key, each in weights.items() if key not in skipped}}
         if skipped and len(skipped) == sum(isinstance(each, nn.Parameter) for each in weights.values()):
             raise CoreError(
                 f"skip_frozen would leave out all weights of a {type(unwrap(model)).__name__}, as none trains. "
                 "If it is a moving average, save it without skip_frozen, under a path of its own. Else leave it out."
             )
         if skipped:
-            shared["skipped"] = skipped
+            shared["skipped"] = list(skipped)
             shared["starts"] = {key: first_numbers(weights[key], self._parts.models.shards) for key in skipped}
         if self._rank == 0 and (record := folder_record(model, weights, self._parts.comm.strategy)) is not None:
             shared["folder"] = record
         own = {key: each for key, each in weights.items() if id(each) in buffers}
         return shared, own or None if self._has_own_buffers else None
+
+    def _skipped(self, model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+        description = description_of(model, self._parts.comm.strategy)
+        new = set(description.new_weights(list(weights)) if description else ())
+        parameters = {key: each for key, each in weights.items() if isinstance(each, nn.Parameter)}
+        return {key: each for key, each in parameters.items() if not each.requires_grad and key not in new}
 
 
 def _is_within(model: nn.Module, synced: set[int]) -> bool:

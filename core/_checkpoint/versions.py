@@ -56,6 +56,11 @@ def data_folders(names: Listing) -> set[str]:
 def top_manifest(store: Store, names: Listing) -> Content | None:
     with contextlib.suppress(Damaged):
         if MANIFEST in names and DATA.fullmatch((top := read_sealed(store, MANIFEST))["folder"]):
+            if top["folder"] not in names and not {"rank-0.json", "rank-0-0.bin"}.isdisjoint(names):
+                raise CoreError(
+                    f"{store} is the folder of one version. Give the path above it, and choose a version with back=. "
+                    f"A copy has to lie in a folder of its own, under the name {top['folder']}."
+                )
             return top
     return None
 
@@ -71,6 +76,8 @@ def survey(store: Store, names: Listing) -> Iterator[Version]:
 
     for folder in sorted(filter(number_in, folders), key=order_of, reverse=True):
         version = _read(store, folder, None if has_version and folder not in names else top)
+        if not has_version and top and top["folder"] in names and version.content:
+            _check_one_run(store, top, version.content)
         has_version |= version.is_finished
         yield version
     older = [
@@ -79,6 +86,15 @@ def survey(store: Store, names: Listing) -> Iterator[Version]:
         if not number_in(each)
     ]
     yield from sorted(older, key=lambda each: (age(each), each.folder), reverse=True)
+
+
+def _check_one_run(store: Store, top: Content, newest: Content) -> None:
+    """Stop if the top manifest is later than the version with the highest number, which no save leads to."""
+    if top["number"] < newest["number"] and top.get("time", "") > newest["time"]:
+        raise CoreError(
+            f"{store} holds versions of two runs, as after one was copied over the other: {top['folder']} was saved "
+            f"after {newest['folder']}. Move one run's folders away, and remove {store.shown(MANIFEST)}."
+        )
 
 
 def _read(store: Store, folder: str, top: Content | None) -> Version:

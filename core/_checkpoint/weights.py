@@ -98,7 +98,8 @@ def plan_weights(
         elif source.shape != tuple(target.shape) or _kind(source.dtype) != _kind(target.dtype):
             raise CoreError(
                 f"It is for another model: {name}'s {plain_key(key)} is {tuple(target.shape)} {target.dtype} here, and "
-                f"{source.shape} {source.dtype} there. Build the model as it was when it was saved."
+                f"{source.shape} {source.dtype} there. Build the model as it was when it was saved. To leave that "
+                "weight as it is, give load strict=False and a rename= that returns None for its key."
             )
         else:
             copies[id(target)] = target, source.read(target, shards)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from core._checkpoint.versions import choose
 from core._contracts.errors import CoreError, UsageError, suggest
 from core._utils.trees import flatten, map_tree
 
-_WEIGHTS = re.compile(r"(\w+_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_ENDING = r"(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
 Read = Callable[[Stored], torch.Tensor]
 
 
@@ -35,11 +35,10 @@ def main(arguments: argparse.Namespace) -> int:
     with target.explaining():
         is_file, names = target.is_file(), target.listing()
     suffix = "" if names else re.sub(r"^[^.]*$|^.*(?=\.)", "", name)
-    old = [each for each in names if _WEIGHTS.fullmatch(each)]
     if suffix not in ("", ".pt", ".pth", ".safetensors"):
         raise UsageError(f"{target} has to end in .pt or .safetensors, or in / for a folder in the hub's layout.")
-    if (old or is_file) and not (arguments.force and is_file == bool(suffix)):
-        raise UsageError(f"{target} exists. Choose another name, or add --force to replace its weights.")
+    if is_file and not (arguments.force and suffix):
+        raise _exists(target)
     version = choose(source, arguments.back)
     assert version is not None
     assert version.content is not None
@@ -49,6 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         entry, reader = _model_of(source, version.content, arguments.name), open_reader(version.content, fetcher)
         entry = {part: decode(each, lambda key, *_: reader.find(key, False)) for part, each in entry.items()}
         weights, stem, files = (dict(entry["state"]), "", {}) if suffix else _as_folder(entry)
+        old = [] if suffix else _earlier_weights(target, names, stem, arguments.force)
         with progress("exporting", sum(each.size for each in flatten(weights) if isinstance(each, Stored))) as advance:
 
             def read(stored: Stored) -> torch.Tensor:
@@ -66,6 +66,23 @@ def main(arguments: argparse.Namespace) -> int:
     left_out = f" Its {len(skipped)} frozen weights were not saved." if (skipped := entry.get("skipped")) else ""
     print(f"Wrote {len(weights)} entries to {target}.{left_out}")
     return 0
+
+
+def _exists(target: Store) -> UsageError:
+    return UsageError(f"{target} exists. Choose another name, or add --force to replace its weights.")
+
+
+def _earlier_weights(target: Store, names: Collection[str], stem: str, is_forced: bool) -> list[str]:
+    """List the files that the export replaces. Those of another kind of model, such as an adapter's base, stop it."""
+    ours = [each for each in names if re.fullmatch(f"(pytorch_)?{re.escape(stem)}{_ENDING}", each)]
+    if others := sorted(each for each in names if each not in ours and re.fullmatch(rf"(\w+_)?model{_ENDING}", each)):
+        raise UsageError(
+            f"{target} holds {others[0]}, which belongs to another kind of model than {stem}.safetensors. Choose "
+            "another folder, or remove that model first."
+        )
+    if (old := [each for each in ours if ".safetensors" in each]) and not is_forced:
+        raise _exists(target)
+    return old
 
 
 def _size(text: str) -> int:
@@ -92,9 +109,11 @@ def _as_folder(entry: Mapping[str, Any]) -> tuple[dict[str, Any], str, dict[str,
     weights = dict(entry["state"])
     if "folder" in entry:
         if problem := (record := read_record(entry["folder"])).get("problem"):
+            raise CoreError(f"The model cannot be exported as a folder. {problem} An export to a file holds all of it.")
+        if lacking := sorted({view[0] for view in record["tensors"].values()} - weights.keys()):
             raise CoreError(
-                f"The {entry['class']} cannot be exported as a folder. {problem} Export it to a file, or call its "
-                "library's own method, such as save_pretrained, inside `with rt.unsharded(model):`."
+                f"skip_frozen has left out {lacking[0]}, for which the model's library would make up values. Export "
+                "to a file, or load the checkpoint and save it without skip_frozen."
             )
         if any("/" in name for name in (*record["files"], record["weights_name"])):
             raise ValueError("a file of the export would lie outside its folder")
@@ -102,7 +121,7 @@ def _as_folder(entry: Mapping[str, Any]) -> tuple[dict[str, Any], str, dict[str,
     # Format 2 has only a config. With an adapter, that is the base model's, which these keys would not fit.
     if "config" in entry and any(key.startswith("base_model.") for key in weights):
         raise CoreError(
-            f"This checkpoint does not say how the library of {entry['class']} writes a folder. Load it, and save it "
+            "This checkpoint does not say how the model's library writes a folder. Load it, and save it "
             "again with this version of core."
         )
     return weights, "model", {"config.json": entry["config"]} if "config" in entry else {}

@@ -33,7 +33,7 @@ class Description:
     of its `state_dict`, without the levels that compiling and checkpointing add.
 
     Attributes:
-        weights_name: The name of the weights' file in a folder, without its suffix.
+        weights_name: The name of the weights' file in a folder, without `.safetensors`.
     """
 
     weights_name: str = "model"
@@ -65,9 +65,20 @@ class Description:
         return weights
 
     def from_folder(self, stored: Sequence[str], keys: Collection[str]) -> Iterable[Conversion]:
-        """Say how the tensors `stored` in a file or folder become the model's `keys`. Others are taken as they are."""
+        """Say how the tensors `stored` in a file or folder become the model's `keys`. Others are taken as they are.
+
+        A file may have the model's own keys. A conversion none of whose tensors is stored is passed over.
+        """
         return ()
 
     def optional_keys(self, keys: Collection[str]) -> Collection[str]:
         """List those of the model's `keys` that a folder need not hold, as an adapter's lacks the base model."""
+        return ()
+
+    def misfit(self, read: Callable[[str], str | None]) -> str | None:
+        """Say why a folder's weights would compute something else in this model. `read` gives a file's text, if any."""
+        return None
+
+    def new_weights(self, keys: Collection[str]) -> Collection[str]:
+        """List those of the model's `keys` that its base model cannot give back, and `skip_frozen` has to store."""
         return ()

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from datetime import datetime
+from unittest import mock
 
 import pytest
 import torch
@@ -160,3 +162,25 @@ def test_the_fnuz_dtypes_go_through_safetensors(rt, tmp_path, dtype):
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out.safetensors")]) == 0
     rt.load(tmp_path / "out.safetensors", {"model": (model := model_with(0))})
     assert (load_file(tmp_path / "out.safetensors")["weight"].dtype, model.weight.sum()) == (dtype, 16)
+
+
+def test_the_folder_of_one_version_is_not_taken_for_a_path(rt, tmp_path):
+    save(rt, tmp_path, 1, 2, keep=2)
+    before = contents(tmp_path)
+    for call in (number_at, lambda *where: save(*where, 3)):
+        with pytest.raises(core.CoreError, match=f"folder of one version.* the name {folders(tmp_path)[0].name}"):
+            call(rt, folders(tmp_path)[0])
+    assert contents(tmp_path) == before
+
+
+def test_a_run_that_was_copied_over_a_longer_one_is_noticed(rt, tmp_path):
+    with mock.patch.object(drafts, "datetime", mock.Mock(now=lambda zone: datetime(2000, 1, 1, tzinfo=zone))):
+        save(rt, old := tmp_path / "old", 1, 2)
+    save(rt, tmp_path / "new", 77)
+    shutil.copytree(tmp_path / "new", old, dirs_exist_ok=True)
+    for call in (number_at, lambda *where: save(*where, 3)):
+        with pytest.raises(core.CoreError, match="holds versions of two runs"):
+            call(rt, old)
+    shutil.move(folders(old)[1], tmp_path)
+    (old / "manifest.json").unlink()
+    assert number_at(rt, old) == 77

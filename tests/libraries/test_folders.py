@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -103,7 +104,7 @@ def lora(seed, **options):
 
 
 @ranks.case(each=[{"strategy": "fsdp"}, {"strategy": "ddp"}])
-def test_an_adapter_loads_and_is_exported_over_another_models_export(rt):
+def test_an_adapter_loads_and_is_exported_but_not_over_a_base_model(rt):
     import peft
 
     original = lora(1, modules_to_save=["norm"], task_type="CAUSAL_LM")
@@ -122,7 +123,10 @@ def test_an_adapter_loads_and_is_exported_over_another_models_export(rt):
             assert_same(model(TOKENS).logits, original(TOKENS).logits, atol=1e-6)
         rt.save(f"{folder}/run", {"model": model}, skip_frozen=True)
         if rt.is_global_zero:
-            assert export(folder, "--force") == 0
+            assert export(folder, "--force") == 2
+            assert sorted(os.listdir(f"{folder}/out")) == ["config.json", "generation_config.json", "model.safetensors"]
+            shutil.rmtree(f"{folder}/out")
+            assert export(folder) == 0
             assert_as_written(f"{folder}/out", f"{folder}/hub")
             opened = peft.PeftModel.from_pretrained(causal("Llama"), f"{folder}/out")
             assert_same(opened(TOKENS).logits, original(TOKENS).logits, atol=1e-6)
@@ -135,6 +139,62 @@ def test_an_adapter_is_not_exported_without_the_base_weights_that_were_trained(r
     assert export(tmp_path) == 1
     assert "norm.weight is trained, and an adapter's folder has no place" in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["run"]
+
+
+def test_an_adapter_is_exported_only_with_the_statistics_of_its_batch_norms(rt, tmp_path, capsys):
+    import peft
+
+    def base():
+        return torch.nn.Sequential(mlp()[0], torch.nn.BatchNorm1d(8).double())
+
+    x = torch.randn(4, 4, dtype=torch.float64)
+    for also, code in ((None, 1), (["1"], 0)):
+        (model := peft.get_peft_model(base(), peft.LoraConfig(target_modules=["0"], modules_to_save=also)))(x)
+        rt.save(tmp_path / "run", {"model": model})
+        assert export(tmp_path) == code
+    assert "Training changes its base_model.model.1.running_mean" in capsys.readouterr().err
+    assert_same(peft.PeftModel.from_pretrained(base(), tmp_path / "out")(x), model.eval()(x), atol=0)
+
+
+def test_an_adapter_with_another_scale_is_refused(rt, tmp_path):
+    lora(1, lora_alpha=64).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(core.CoreError, match="has lora_alpha=64, and the model 8"):
+        rt.load(tmp_path, {"model": lora(2)})
+    assert rt.load(tmp_path, {"model": lora(2, lora_alpha=64, lora_dropout=0.1)})
+
+
+def test_the_embeddings_of_new_tokens_are_stored_though_they_are_frozen(rt, tmp_path):
+    import peft
+
+    def grown(seed):
+        base = type(original).from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(40, mean_resizing=False)
+        return base
+
+    (original := causal("Llama")).save_pretrained(tmp_path / "base")
+    model, resumed = (peft.get_peft_model(grown(seed), peft.LoraConfig(target_modules=["q_proj"])) for seed in (1, 2))
+    rt.save(tmp_path / "run", {"model": model}, skip_frozen=True)
+    rt.load(tmp_path / "run", {"model": resumed})
+    assert export(tmp_path) == 0
+    for each in (resumed, peft.PeftModel.from_pretrained(grown(3), tmp_path / "out")):
+        assert_same(each(TOKENS + 30).logits, model(TOKENS + 30).logits, atol=0)
+
+
+def test_a_folder_is_not_exported_without_the_frozen_weights_that_it_needs(rt, tmp_path, capsys):
+    (model := causal("Llama")).model.norm.requires_grad_(False)
+    rt.save(tmp_path / "run", {"model": model}, skip_frozen=True)
+    assert export(tmp_path) == 1
+    assert "skip_frozen has left out model.norm.weight" in capsys.readouterr().err
+
+
+def test_a_stored_buffer_that_the_model_now_computes_is_passed_over(rt, tmp_path):
+    weights = causal("Llama", 1).state_dict()
+    torch.save(
+        weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, tmp_path / "pytorch_model.bin"
+    )
+    rt.load(tmp_path, {"model": (model := causal("Llama"))})
+    assert_same(model.state_dict(), weights, atol=0)
 
 
 def unet(seed):
@@ -215,7 +275,7 @@ def test_a_folder_with_two_variants_or_with_several_models_names_the_choice(rt, 
 class Transposed(core.Description):
     """A stranger's library, which stores matrices transposed, under other names."""
 
-    weights_name = "their_model"
+    weights_name = "theirs"
 
     def files(self):
         return {"about.txt": "theirs"}
@@ -225,7 +285,8 @@ class Transposed(core.Description):
 
     def from_folder(self, stored, keys):
         return [
-            core.Conversion((key,), lambda found: {k.lower(): each.t() for k, each in found.items()}) for key in stored
+            core.Conversion((key.upper(),), lambda found: {k.lower(): each.t() for k, each in found.items()})
+            for key in keys
         ]
 
 
@@ -242,10 +303,40 @@ def test_a_strangers_plugin_describes_its_own_folders(tmp_path):
     with core.Runtime(accelerator="cpu", plugins=[Plugin(Transposed)]) as rt:
         rt.save(tmp_path / "run", {"model": (original := mlp(1))})
         assert export(tmp_path) == 0
-        rt.load(tmp_path / "out", {"model": (model := mlp())})
-    assert_same(load_file(tmp_path / "out/their_model.safetensors")["0.WEIGHT"], original[0].weight.T, atol=0)
-    assert_same(model.state_dict(), original.state_dict(), atol=0)
+        assert main(["export", f"{tmp_path}/run", f"{tmp_path}/own.pt"]) == 0
+        for path in ("out", "own.pt"):
+            rt.load(tmp_path / path, {"model": (model := mlp())})
+            assert_same(model.state_dict(), original.state_dict(), atol=0)
+    assert_same(load_file(tmp_path / "out/theirs.safetensors")["0.WEIGHT"], original[0].weight.T, atol=0)
     assert (tmp_path / "out/about.txt").read_text() == "theirs"
+    assert export(tmp_path, "--force", "--shard-size", "8") == 0
+    assert not (tmp_path / "out/theirs.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"files": lambda self: {"pooling/config.json": "{}"}}, "gives 'pooling/config.json', but a file needs"),
+        ({"files": lambda self: {"config.json": {}}}, "gives 'config.json', but a file needs"),
+        ({"to_folder": lambda self, weights: {"w": weights["0.weight"].mul_(2)}}, "computes w"),
+    ],
+)
+def test_a_description_that_cannot_be_followed_is_named(tmp_path, capsys, members, message):
+    with core.Runtime(accelerator="cpu", plugins=[Plugin(type("Odd", (core.Description,), members))]) as rt:
+        rt.save(tmp_path / "run", {"model": mlp()})
+    assert export(tmp_path) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_conversion_may_compute_in_place(tmp_path):
+    class Halved(core.Description):
+        def from_folder(self, stored, keys):
+            return [core.Conversion(tuple(stored), lambda found: {key: each.mul_(2) for key, each in found.items()})]
+
+    save_file({key: each / 2 for key, each in mlp(1).state_dict().items()}, tmp_path / "model.safetensors")
+    with core.Runtime(accelerator="cpu", plugins=[Plugin(Halved)]) as rt:
+        rt.load(tmp_path, {"model": (model := mlp())})
+    assert_same(model.state_dict(), mlp(1).state_dict(), atol=0)
 
 
 @pytest.mark.parametrize(("answer", "fault"), [(lambda: 1 / 0, "raised ZeroDivisionError"), (dict, "returned {}")])
