@@ -15,6 +15,7 @@ from core._contracts.errors import CoreError
 from core._data.augmentation import BySample, Placed
 from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.order import Order, Share, Step
+from core._data.progress import Reading
 from core._data.workers import Seeded, variant
 from core._distributed.communicator import Communicator
 from core._utils.seeds import derive, drawn_apart, seed_host
@@ -92,8 +93,9 @@ class IndexedReader:
         inner.pin_memory |= self._accelerator.pin_memory
         return inner, feed
 
-    def read(self, seed: int, epoch: int, start: Any, is_strict: bool) -> Iterator[Batch]:
-        steps = self._order().steps(derive(seed, self._rank) if self._is_own else seed, epoch, start or 0)
+    def read(self, seed: int, reading: Reading) -> Iterator[Batch]:
+        epoch, start = reading.epoch, reading.position
+        steps = self._order().steps(derive(seed, self._rank) if self._is_own else seed, reading)
         if callable(set_epoch := getattr(self._loader.dataset, "set_epoch", None)):
             set_epoch(epoch)
         batches = self._read(

@@ -86,7 +86,7 @@ class Loader:
             )
         progress = loaders.progress.setdefault(loader, {})
         self._seed, self._family, number = self._agree(progress.get(bool(shard)))
-        self._progress = progress.setdefault(bool(shard), Progress(number))
+        self._progress = progress.setdefault(bool(shard), Progress(number, loader))
         self._number = number
         loaders.alive.add(self)
 
@@ -178,7 +178,7 @@ class Loader:
         self._loaders.context.randomness.split_streams()
         progress = self._progress
         reading = progress.begin(self._loader)
-        batches = self._reader.read(self._order_seed(), reading.epoch, reading.position, reading.is_strict)
+        batches = self._reader.read(self._order_seed(), reading)
         progress.note(self._loader)
         return self._hand_out(batches, reading)
 

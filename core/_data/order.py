@@ -16,11 +16,17 @@ from torch.utils import data
 
 from core._contracts.errors import CoreError
 from core._contracts.strategy import Strategy
+from core._data.progress import Reading
 from core._distributed.randomness import shared_by_threads
 from core._utils.seeds import derive, drawn_apart
 
 _NEED_NO_GENERATOR = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
 _TAKE_A_GENERATOR = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+_OPENING = 16  # how many of a sampler's first entries a resume compares
+_REPLAY_CURE = (
+    "Let its order follow from set_epoch, or from a generator or an int that it holds, and shuffle a copy of its "
+    "indices. Leave the sampler itself out of the state. To go on all the same, give load strict=False."
+)
 
 
 @frozen
@@ -116,12 +122,13 @@ class Order:
         rest = 0 if self._drops_last else max((self.size() or 0) - position, 0) % self._per_step
         return self._share.cut(rest)[1] if rest else ()
 
-    def steps(self, seed: int, epoch: int, start: int) -> Iterator[Step]:
-        """Fix the epoch's order now, and deal it out from position `start`."""
+    def steps(self, seed: int, reading: Reading) -> Iterator[Step]:
+        """Fix the epoch's order now, and deal it out from the reading's position."""
+        epoch, start = reading.epoch, reading.position or 0
         for target in (self._source, getattr(self._source, "sampler", None)):
             if callable(set_epoch := getattr(target, "set_epoch", None)):
                 set_epoch(epoch)
-        return self._steps(self._chunks(derive(seed, "order", epoch), start), start)
+        return self._steps(self._chunks(derive(seed, "order", epoch), start, reading), start)
 
     def _steps(self, chunks: Iterator[Sequence[Any]], end: int) -> Iterator[Step]:
         for number, chunk in enumerate(chunks):
@@ -145,7 +152,7 @@ class Order:
         index = [each for batch in mine for each in batch] if len(mine) > 1 else mine[0]
         return (index if sizes[self._share.rank] or not isinstance(index, list) else index[:1]), sizes
 
-    def _chunks(self, seed: int, start: int) -> Iterator[Sequence[Any]]:
+    def _chunks(self, seed: int, start: int, reading: Reading) -> Iterator[Sequence[Any]]:
         source = self._source
         generator = torch.Generator().manual_seed(seed)
         order: Any = None
@@ -159,7 +166,11 @@ class Order:
             source.generator = generator
         if order is not None:
             return self._slices(order, start)
-        return drawn_apart(self._read(source, start), seed) if self._custom else self._read(source, start)
+        return (
+            drawn_apart(self._read(_checked(source, reading), start), seed)
+            if self._custom
+            else self._read(source, start)
+        )
 
     def _slices(self, order: Any, start: int) -> Iterator[Sequence[Any]]:
         while len(chunk := order[start : start + self._per_step]):
@@ -171,6 +182,19 @@ class Order:
         items = (list(item) if isinstance(item, list) else item for item in itertools.islice(source, start, None))
         while chunk := list(itertools.islice(items, self._per_step)):
             yield chunk
+
+
+def _checked(sampler: Any, reading: Reading) -> Iterator[Any]:
+    """Yield a sampler's entries. Note the first ones, or compare them with those that were noted before a save."""
+    noted, reading.opening = reading.opening[: reading.position or 0], []
+    for at, entry in enumerate(sampler):
+        if at < _OPENING:
+            reading.opening.append(derive(_digestible(entry)))
+            if at + 1 == len(noted) and reading.opening != noted:
+                reading.refuse_replay(sampler, _REPLAY_CURE)
+        yield entry
+    if len(reading.opening) < len(noted):
+        reading.refuse_replay(sampler, _REPLAY_CURE)
 
 
 def _digestible(index: Any) -> Any:

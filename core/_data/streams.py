@@ -25,6 +25,7 @@ from core._contracts.errors import CoreError, warn
 from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.chunks import Chunker, Place, has_state, in_turns, places_in
 from core._data.order import Share
+from core._data.progress import Reading
 from core._data.workers import variant
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import shared_by_threads
@@ -36,6 +37,10 @@ _FIRST_BATCHES = 32
 _CURE = (
     "Say which it is: prepare(loader, shard='already') if it is split by rank, or shard='same' if every rank reads the "
     "same samples in the same order."
+)
+_REPLAY_CURE = (
+    "Seed its shuffling, and keep its data as it was; or leave the loader out of the state. If only an augmentation "
+    "differs, give load strict=False."
 )
 
 
@@ -85,10 +90,10 @@ class StreamReader:
         per_step = (self._batching()[0] or 1) * self._share.ranks
         return sum(math.ceil(read / per_step) for read in position["read"])
 
-    def read(self, seed: int, epoch: int, start: Any, is_strict: bool) -> Iterator[Batch]:
-        loader, seed, start = self._loader, derive(seed, "stream", epoch), start or {}
+    def read(self, seed: int, reading: Reading) -> Iterator[Batch]:
+        loader, seed, start = self._loader, derive(seed, "stream", reading.epoch), reading.position or {}
         if callable(set_epoch := getattr(loader.dataset, "set_epoch", None)):
-            set_epoch(epoch)
+            set_epoch(reading.epoch)
         if self._is_own and any(start.get("read", ())):
             raise CoreError(
                 f"{type(loader.dataset).__name__} splits itself among the ranks, so an epoch that began on one rank "
@@ -128,29 +133,21 @@ class StreamReader:
         )
         inner.pin_memory |= self._comm.strategy.accelerator.pin_memory
         chunks = _iterate(inner) if inner.num_workers else drawn_apart(_started(inner, chunker), seed)
-        chunks = self._checked(chunks, [each["until"] if "marks" in each else 0 for each in places], is_strict)
+        chunks = self._checked(chunks, [each["until"] if "marks" in each else 0 for each in places], reading)
         # Without a state, formats 1 and 2 do not say whose turn it is. The last turn was of one that has read most.
         turn = (max(range(workers), key=lambda at: (places[at]["until"], at)) + 1) % workers
         chunks = in_turns(chunks, workers, start.get("next", turn))
         return self._read_own(chunks, places, start) if self._is_own else self._read(chunks, places, seed)
 
-    def _checked(self, chunks: Iterator[Any], due: list[int], is_strict: bool) -> Iterator[Any]:
+    def _checked(self, chunks: Iterator[Any], due: list[int], reading: Reading) -> Iterator[Any]:
         """Yield the chunks, and stop if what is read again is not what was read before the save."""
         for chunk in chunks:
-            self._refuse_replay(is_strict) if chunk["differs"] and not self._is_vouched_for else None
+            if chunk["differs"] and not self._is_vouched_for:
+                reading.refuse_replay(self._loader.dataset, _REPLAY_CURE)
             due[chunk["worker"]] *= chunk["place"]["until"] < due[chunk["worker"]]
             yield chunk
-        self._refuse_replay(is_strict) if any(due) else None
-
-    def _refuse_replay(self, is_strict: bool) -> None:
-        fact = f"{type(self._loader.dataset).__name__} yields other samples than it did before the save"
-        if is_strict:
-            raise CoreError(
-                f"{fact}, so going on from there would lose some and repeat others. Seed its shuffling, and keep its "
-                "data as it was; or leave the loader out of the state. If only an augmentation differs, give load "
-                "strict=False."
-            )
-        warn(f"{fact}, and the epoch goes on from the same position all the same.")
+        if any(due):
+            reading.refuse_replay(self._loader.dataset, _REPLAY_CURE)
 
     def _read(self, chunks: Iterator[Any], places: list[Place], mark: int | None) -> Iterator[Batch]:
         for chunk in self._compare(chunks) if self._compared else chunks:
