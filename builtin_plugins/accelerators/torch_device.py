@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import runpy
 import sys
 from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import core
@@ -18,9 +21,12 @@ def _sign_of_a_device() -> str | None:
     """Return a reason to import torch and ask it for a device, if there is one."""
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return "this is a Mac with Apple silicon"
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        if (build := str(metadata.version("torch")).partition("+")[2]).startswith(("xpu", "rocm")):
-            return f"this torch is built for {build}"
+    # A build from source has no such suffix in its version as "+rocm".
+    if (spec := find_spec("torch")) and spec.origin:
+        with contextlib.suppress(OSError):
+            build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+            if kind := next((each for each in ("hip", "xpu") if build.get(each)), None):
+                return f"this torch is built for {kind}"
     for distribution in metadata.distributions():
         with contextlib.suppress(Exception):  # another package's damaged metadata
             if "[torch.backends]" in (distribution.read_text("entry_points.txt") or ""):

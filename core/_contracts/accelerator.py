@@ -109,8 +109,11 @@ class Accelerator:
         return {key: figure for key, figure in figures.items() if figure is not None}
 
     def manual_seed(self, device: torch.device, seed: int) -> None:
-        """Seed the current device's own generator."""
-        _ask_torch(device, "manual_seed", seed)
+        """Seed the current device's own generator. torch asks a vendor's module only for `manual_seed_all`."""
+        import torch
+
+        has_own = hasattr(getattr(torch, device.type, None), "manual_seed")
+        _ask_torch(device, "manual_seed" if has_own else "manual_seed_all", seed)
 
     def get_rng_state(self, device: torch.device) -> torch.Tensor | None:
         """Return the state of the device's own generator, on the CPU, or `None` if it has none."""
