@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import os
 import socket
 import sys
 import time
@@ -29,6 +31,10 @@ _LOCAL_OPS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": tor
 # What every back end carries. Other dtypes travel as their bytes.
 _CARRIED = {torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+# A closed runtime's process groups may linger in garbage. Their threads are not in a forked child, such as a loader's
+# worker, which would hang or crash if it collected them.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _count_calls() -> dict[str, int]:

@@ -130,3 +130,21 @@ def test_an_absurd_count_of_devices_is_refused(tmp_path, count):
 def test_too_low_a_limit_on_open_files_is_named(tmp_path):
     words = ['ulimit -n 200; "$0" run --devices 50 "$1"', BIN / "core", write(tmp_path / "train.py", "")]
     assert "Raise `ulimit -n`" in run("sh", "-c", *words, code=1).stderr
+
+
+@pytest.mark.fsdp
+def test_a_forked_worker_survives_the_garbage_of_a_closed_runtime(tmp_path):
+    source = """
+        import gc, torch, core
+
+        gc.disable()
+        with core.Runtime() as rt:
+            rt.backward(rt.prepare(torch.nn.Linear(2, 2))(torch.ones(2)).sum())
+        del rt
+        def collate(batch):
+            gc.collect()
+            return batch
+        print(list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=collate, timeout=20)))
+    """
+    result = run("core", "run", "--devices", 2, "--strategy", "fsdp", write(tmp_path / "train.py", source))
+    assert result.stdout.count("[[1]]") == 2
