@@ -74,7 +74,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=plugins_xla/src $(BIN)/lint-imports --no-cache
+	PYTHONPATH=plugins_tpu/src:plugins_xla/src $(BIN)/lint-imports --no-cache
 
 docs: .venv/.ready
 	$(BIN)/mkdocs build --strict

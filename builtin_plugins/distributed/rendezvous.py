@@ -51,7 +51,7 @@ class Rendezvous:
 
 def ports_of(environment: core.Environment) -> list[int]:
     """Return the ports to try. One that follows from the job's id may be taken, so it has spares."""
-    return [environment.main_port or 0, *getattr(environment, "spare_ports", ())]
+    return [environment.main_port or 0, *environment.spare_ports]
 
 
 def _job_prefix(environment: core.Environment) -> str:

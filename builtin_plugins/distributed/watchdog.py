@@ -123,9 +123,9 @@ class Watchdog:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        if has_silent_ranks and (cancel := getattr(self._environment, "cancel", None)):
+        if has_silent_ranks:
             time.sleep(5 * self._pause)  # for the report to reach the screen
-            cancel()
+            self._environment.cancel()
         os._exit(1)
 
     def _answer_roll(self) -> None:
@@ -167,7 +167,7 @@ class Watchdog:
             return
         self._job.set("silent", json.dumps(silent))
         if is_first := self._job.compare_set("hang", "", encode_error(report)).decode() == encode_error(report):
-            if self._rendezvous.server is None or self._environment.name == "mpi":  # the first exit ends all ranks
+            if self._rendezvous.server is None or self._environment.ends_at_first_exit:
                 self._print(report)
                 time.sleep(5 * self._pause)
                 self._store.add("roll", 1)

@@ -22,7 +22,6 @@ class Launched(core.Environment):
 
     creates_processes_externally = True
     may_bind_devices = True
-    unknown: tuple[str, ...] = ()
 
     def locate(self, hosts: Sequence[str]) -> None:
         ours = hosts[self.global_rank]

@@ -20,6 +20,7 @@ _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 
 class Mpi(Scheduled):
     unknown = ("node_rank",)
+    ends_at_first_exit = True
 
     def __init__(self, variables: Variables, names: tuple[str, ...]) -> None:
         variables.require(*names, because=variables.first(*names) or names[0])

@@ -34,6 +34,6 @@ class Diffusion(core.Description):
         yield renaming(compat.current_keys(self._model, stored))
 
 
-@core.hookimpl
+@core.hookimpl(trylast=True)
 def describe_model(model: Module) -> core.Description | None:
     return Diffusion(model) if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin") else None

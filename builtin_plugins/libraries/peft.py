@@ -113,6 +113,6 @@ class Adapted(core.Description):
         return list(self._names(keys, with_embeddings=True).values()) if self._has_new_vocabulary() else ()
 
 
-@core.hookimpl
+@core.hookimpl(trylast=True)
 def describe_model(model: Module) -> core.Description | None:
     return Adapted(model) if is_instance(model, "peft.peft_model", "PeftModel") else None

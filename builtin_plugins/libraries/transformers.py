@@ -104,6 +104,6 @@ class Pretrained(core.Description):
         return compat.unsaved_keys(self._model)
 
 
-@core.hookimpl
+@core.hookimpl(trylast=True)
 def describe_model(model: Module) -> core.Description | None:
     return Pretrained(model) if is_instance(model, "transformers.modeling_utils", "PreTrainedModel") else None

@@ -4,8 +4,8 @@ The four discovery hooks are asked of every plugin at every start, and by `core 
 `build` of their offers, cheap: import neither torch nor a vendor library until a cheap look has found the hardware,
 start no device, and use no network. A plugin that raises in one, or answers with another type, is set aside whole.
 
-The two operations go to the chosen strategy's plugin, then to the chosen accelerator's, then to the built-in
-default. Any plugin may wrap them with `@core.hookimpl(wrapper=True)`; the wrapper must `return (yield)`.
+The two operations go to the chosen strategy's plugin, then to the chosen accelerator's, then to the plugin
+named `operations`. Any plugin may wrap them with `@core.hookimpl(wrapper=True)`; the wrapper must `return (yield)`.
 """
 
 from __future__ import annotations
@@ -76,8 +76,8 @@ def describe_model(model: Module) -> Description | None:
 
     `prepare` asks about a model and its submodules, for their plans and blocks. `save` and `load` ask about the whole
     model, inside any wrappers for compiling and checkpointing. Look for your library in `sys.modules`, and do not
-    import it: a script that has one of its models has done that. The first answer counts, and the built-in plugins are
-    asked last.
+    import it: a script that has one of its models has done that. The first answer counts. Those marked `trylast=True`, as the
+    built-in ones are, are asked last.
     """
 
 

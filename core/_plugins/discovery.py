@@ -39,6 +39,7 @@ class Implementation:
     function: Callable[..., Any]
     arguments: tuple[str, ...]
     wrapper: bool
+    is_last: bool
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         return self.function(*[values[name] for name in self.arguments])
@@ -193,4 +194,4 @@ def _checked(hook: str, function: Callable[..., Any], marks: pluggy.HookimplOpts
         raise Faulty(f"{hook} cannot be wrapped; only all_gather and optimizer_step can.")
     if wrapper != inspect.isgeneratorfunction(function):
         raise Faulty(f"{hook} needs both wrapper=True and a `yield`, or neither.")
-    return Implementation(hook, function, tuple(signature.parameters), wrapper)
+    return Implementation(hook, function, tuple(signature.parameters), wrapper, bool(marks.get("trylast")))

@@ -21,14 +21,12 @@ Operation = Callable[..., Any]
 def route(selection: Selection, hook: str, expected: type) -> Operation:
     """Return a function from the hook's arguments, in their order, to its first answer, which is an `expected`."""
     loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
-    default = [plugin for plugin in loaded if (plugin.name, plugin.distribution) == (DEFAULTS, "core")]
+    default = [plugin for plugin in loaded if plugin.name == DEFAULTS]
     asked = [selection.plugin_of("strategy"), selection.plugin_of("accelerator"), *default]
     answerers = [pair for plugin in dict.fromkeys(asked) for pair in _of(plugin, hook, wrapper=False)]
     wrappers = [pair for plugin in loaded for pair in _of(plugin, hook, wrapper=True)]
 
     names = ARGUMENTS[hook]
-    if default and not wrappers and [plugin for plugin, _ in answerers] == default:
-        return answerers[0][1].function  # it takes all arguments, and always answers
 
     def answer(*arguments: Any) -> Any:
         values = dict(zip(names, arguments, strict=True))
@@ -59,10 +57,10 @@ def route(selection: Selection, hook: str, expected: type) -> Operation:
 
 
 def describer(selection: Selection) -> Callable[[Any], Description | None]:
-    """Return the function that asks the plugins about a model. Ours come last, so that any other can overrule them."""
+    """Return the function that asks the plugins about a model. Those marked `trylast` come last."""
     loaded = [plugin for plugin in selection.plugins if plugin.status == "loaded"]
-    loaded.sort(key=lambda plugin: plugin.distribution == hookspecs.PROJECT)
     answerers = [pair for plugin in loaded for pair in _of(plugin, "describe_model", wrapper=False)]
+    answerers.sort(key=lambda pair: pair[1].is_last)
 
     def answer(model: Any) -> Description | None:
         for plugin, implementation in answerers:

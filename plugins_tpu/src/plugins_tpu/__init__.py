@@ -1,0 +1,1 @@
+"""TPUs for `core`, through TorchTPU."""
