@@ -7,7 +7,7 @@ from core._contracts.accelerator import Accelerator
 from core._contracts.config import Config
 from core._contracts.description import Conversion, Description
 from core._contracts.environment import Environment
-from core._contracts.errors import CoreError, CoreWarning, RankError
+from core._contracts.errors import CoreError, CoreWarning, LostPeerError, RankError
 from core._contracts.hookspecs import hookimpl
 from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
@@ -25,6 +25,7 @@ __all__ = [
     "Group",
     "Job",
     "Layout",
+    "LostPeerError",
     "Offer",
     "Precision",
     "RankError",

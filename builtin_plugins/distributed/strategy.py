@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import core
 from builtin_plugins.cores import limit_threads
+from builtin_plugins.distributed.errors import is_lost_peer
 from builtin_plugins.launcher import LAUNCH_OPTIONS
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class ProcessGroupStrategy(core.Strategy):
                 self.mesh = self._world.device_mesh(self.config.mesh)
             undo.pop_all()
         self._free_threads = limit_threads(self.environment)  # else each rank would use all the cores
+
+    def explain(self, error: Exception) -> core.CoreError | None:
+        return core.LostPeerError(str(error)) if is_lost_peer(error) else super().explain(error)
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
         return self._world.share_failure(failure, is_effect)

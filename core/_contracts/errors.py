@@ -20,6 +20,10 @@ class UsageError(CoreError):
     """A setting or an argument that is wrong on any machine. The command exits with 2."""
 
 
+class LostPeerError(CoreError):
+    """A collective has failed because another rank has gone. The job then reports that rank's failure instead."""
+
+
 class RankError(CoreError):
     """A launched rank failed. The message holds its original traceback.
 

@@ -32,6 +32,8 @@ class Strategy:
         name: The offer's name. Filled in if left empty.
         device: This rank's device, from `setup` on.
         describe_model: Asks the plugins what a library knows of a module. The runtime sets it before `setup`.
+        needs_launch_variables: No launcher of ours has set the accelerator's `launch_variables`. The runtime sets this
+            before `setup`. A strategy that hands them to a machine's ranks itself then clears it.
         axes: The axes of a mesh that it can serve. It is set aside where `config.mesh` needs another.
         mesh: torch's mesh for `config.mesh`, from `setup` on, if the strategy has one.
         devices_per_rank: How many devices one rank drives.
@@ -48,6 +50,7 @@ class Strategy:
     name: str = ""
     device: torch.device
     describe_model: Callable[[Module], Description | None]
+    needs_launch_variables: bool = False
     axes: Collection[str] = ("replicate",)
     mesh: DeviceMesh | None = None
     devices_per_rank: int = 1
@@ -110,12 +113,24 @@ class Strategy:
 
     def setup(self) -> None:
         """Set `device`, bind to it, and join the other ranks."""
-        self.device = self.accelerator.device(self.device_indices()[0])
+        index, ranks = self.device_indices()[0], self.environment.local_world_size
+        if self.needs_launch_variables and (variables := self.accelerator.launch_variables(ranks)):
+            if ranks > 1:
+                raise CoreError(
+                    f"Accelerator {self.accelerator.name!r} has variables that a machine's ranks have to agree on, and "
+                    f"strategy {self.name!r} cannot hand them round. Start `core run SCRIPT` once on each machine."
+                )
+            os.environ.update(variables)
+        self.device = self.accelerator.device(index)
         self.accelerator.setup(self.device, self.environment)
 
     def teardown(self) -> None:
         """Free what `setup` and `prepare_model` made. No collective: the other ranks may be gone."""
         self.accelerator.teardown(self.device)
+
+    def explain(self, error: Exception) -> CoreError | None:
+        """Say what an exception of the back end means, as `Accelerator.explain` does, which the default asks."""
+        return self.accelerator.explain(error)
 
     def share_failure(self, failure: RankError, is_effect: bool) -> RankError | None:
         """Report this rank's failure, before `teardown`. With `is_effect` it has only lost its connection to another.

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-import re
 import signal
 import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 
 import attrs
 from attrs import frozen
 
-from core._contracts.errors import PACKAGE_FOLDER, CoreError, RankError, UsageError
+from core._contracts.errors import PACKAGE_FOLDER, CoreError, LostPeerError, RankError, UsageError
 from core._contracts.strategy import Strategy
 
-# What a back end says when another rank has gone.
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|remote process exited|ncclRemoteError"
-    r"|Timed out waiting \d+ms"
-)
-# gloo raises a plain RuntimeError, which begins with the place in gloo's own source.
-_GLOO_SOURCE = re.compile(r"gloo[/\\]\S+:\d+\]")
+# The strategy of this rank's latest runtime, which knows its back end's exceptions. A traceback keeps it alive.
+latest_strategy: ContextVar[Callable[[], Strategy | None]] = ContextVar("latest_strategy", default=lambda: None)
 
 
-def _is_lost_peer(error: BaseException) -> bool:
-    """Return whether a back end has raised this because another rank has gone. A script may use the same words."""
-    is_back_ends = type(error).__module__.startswith("torch.distributed") or _GLOO_SOURCE.search(str(error))
-    return isinstance(error, RuntimeError) and bool(is_back_ends and _LOST_PEER.search(str(error)))
+def explain(error: BaseException) -> CoreError | None:
+    """Ask the plugins what an exception means. One that fails at this must not hide the exception."""
+    if isinstance(error, CoreError) or not isinstance(error, Exception) or not (strategy := latest_strategy.get()()):
+        return None
+    with contextlib.suppress(Exception):
+        return strategy.explain(error)
+    return None
 
 
 @frozen
@@ -58,13 +58,15 @@ class Report:
             text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         if isinstance(error, RankError) and error.rank != rank:  # the runtime has found the cause
             return cls(error.rank, "", error.exit_code % 256 or 1, str(error), time.time(), True)
+        is_effect = isinstance((meaning := explain(error)) or error, LostPeerError)
+        text += f"\n{meaning}" if meaning and not is_effect else ""
         return cls(
             rank,
             socket.gethostname(),
             2 if plain and isinstance(error, UsageError) else 1,
             text,
             time.time(),
-            _is_lost_peer(error),
+            is_effect,
             plain,
         )
 

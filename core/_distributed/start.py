@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from core._contracts.config import Launch, resolve
 from core._contracts.environment import Environment
-from core._contracts.errors import CoreError, log, warn
+from core._contracts.errors import CoreError, LostPeerError, log, warn
 from core._distributed.communicator import Communicator
 from core._distributed.debug import CheckedCommunicator
+from core._distributed.failures import explain, latest_strategy
 from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._plugins.selection import Selection
@@ -24,6 +26,7 @@ def select(arguments: Mapping[str, Any]) -> tuple[Selection, list[str]]:
         selection.check_launch(launch)
     else:
         selection.check_not_alone()
+    selection.strategy.needs_launch_variables = not launch or launch.accelerator != selection.accelerator.name
     notices = [*selection.warnings(), *selection.check_options()]
     return selection, [notice for notice in notices if not launch or notice not in launch.warned]
 
@@ -40,7 +43,13 @@ def start(selection: Selection, notices: list[str]) -> Groups:
             ranking.winner.plugin,
             ranking.winner.answer.reason,
         )
-    strategy.setup()
+    latest_strategy.set(weakref.ref(strategy))
+    try:
+        strategy.setup()
+    except Exception as error:
+        if (meaning := explain(error)) and not isinstance(meaning, LostPeerError):
+            raise meaning from error
+        raise
     try:
         if selection.environment.local_rank == 0:
             for notice in notices:
