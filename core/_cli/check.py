@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from typing import TextIO
 
 import attrs
 
 from core._cli.output import GREEN, RED, Printer, reserved_stdout
-from core.testing import Report
+from core.testing import Report, Result
 from core.testing._runner import run
 
 
@@ -23,7 +24,10 @@ def main(arguments: argparse.Namespace) -> int:
                 _print_table(report, stdout)
             stdout.flush()
 
-        report, ours_to_show = run(arguments.flags, progress=True, on_hang=show)
+        def show_result(result: Result) -> None:
+            print(result, file=sys.stderr if arguments.json else stdout, flush=True)
+
+        report, ours_to_show = run(arguments.flags, show_result, on_hang=show)
         if ours_to_show:
             show(report)
     return int(not report.passed)
@@ -32,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _print_table(report: Report, stream: TextIO) -> None:
     printer = Printer(stream)
     printer.line(
-        f"accelerator {report.accelerator}, strategy {report.strategy}, environment {report.environment}, "
+        f"\naccelerator {report.accelerator}, strategy {report.strategy}, environment {report.environment}, "
         f"{report.world_size} rank(s)\n"
     )
     precisions = list(dict.fromkeys(result.precision for result in report.checks))

@@ -76,8 +76,8 @@ def describe_model(model: Module) -> Description | None:
 
     `prepare` asks about a model and its submodules, for their plans and blocks. `save` and `load` ask about the whole
     model, inside any wrappers for compiling and checkpointing. Look for your library in `sys.modules`, and do not
-    import it: a script that has one of its models has done that. The first answer counts. Those marked `trylast=True`, as the
-    built-in ones are, are asked last.
+    import it: a script that has one of its models has done that. The first answer counts, and those that are marked
+    `trylast=True`, as the built-in ones are, come last.
     """
 
 

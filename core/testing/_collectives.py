@@ -13,8 +13,14 @@ from core._contracts.values import Group
 from core._runtime import Runtime
 from core.testing._probe import Check, Probe
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 _LARGE = 4 * 2**20  # float32 numbers
+
+
+def _dtypes(rt: Runtime) -> list[torch.dtype]:
+    """List the dtypes that every device needs, and those of the precisions that the accelerator declares."""
+    kinds = {precision.partition("-")[0] for precision in rt.accelerator.precisions}
+    optional = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+    return [torch.float32, torch.int64, torch.bool, *(dtype for kind, dtype in optional.items() if kind in kinds)]
 
 
 def _sent(rank: int, dtype: torch.dtype = torch.float32, rows: int = 2) -> Tensor:
@@ -35,7 +41,7 @@ def _everyone(rt: Runtime) -> Group | None:
 
 def all_gather(probe: Probe) -> None:
     rt, rank = probe.rt, probe.rt.global_rank
-    for dtype in _DTYPES:
+    for dtype in _dtypes(rt):
         probe.expect("the gathered tensor", rt.all_gather(_sent(rank, dtype).to(rt.device)), _all(rt, dtype))
     result = rt.all_gather(ours := _sent(rank).to(rt.device, copy=True))
     probe.expect("the device of the result", result.device.type, rt.device.type)
@@ -72,7 +78,7 @@ def all_reduce(probe: Probe) -> None:
 def broadcast(probe: Probe) -> None:
     rt = probe.rt
     for src in {0, rt.world_size - 1}:
-        for dtype in _DTYPES:
+        for dtype in _dtypes(rt):
             ours = _sent(rt.global_rank, dtype).to(rt.device)
             probe.expect(f"rank {src}'s tensor", rt.broadcast_(ours, src), _sent(src, dtype))
         # A size goes first, and a wrong one would put the ranks out of step.

@@ -14,8 +14,8 @@ def placement(probe: Probe) -> None:
     rt = probe.rt
     for dtype in (torch.float32, torch.int64, torch.bool):
         moved = rt.to_device(tensor := (torch.arange(6).reshape(2, 3) / 3 + 257 * (dtype != torch.bool)).to(dtype))
-        probe.expect("the device of a moved tensor", moved.device.type, rt.device.type)
-        probe.expect("a moved tensor", moved, tensor)
+        probe.expect("the device of a moved tensor", moved.device.type, rt.device.type, "Accelerator.transfer")
+        probe.expect("a moved tensor", moved, tensor, "Accelerator.transfer")
     model = Network(rt)
     model.append(nn.Linear(8, 4, bias=False)).append(nn.Linear(8, 4, bias=False))
     model[-1].weight = model[-2].weight
@@ -24,7 +24,8 @@ def placement(probe: Probe) -> None:
     probe.expect("the sharing of tied weights", model[-1].weight is model[-2].weight, True)
     rt.accelerator.synchronize(rt.device)
     figures = rt.accelerator.memory_stats(rt.device)
-    probe.expect("memory figures that are not byte counts", {k: v for k, v in figures.items() if not v >= 0}, {})
+    wrong = {key: figure for key, figure in figures.items() if not figure >= 0}
+    probe.expect("memory figures that are not byte counts", wrong, {}, "Accelerator.memory_stats")
 
 
 def precision(probe: Probe) -> None:
@@ -39,7 +40,12 @@ def precision(probe: Probe) -> None:
     model = rt.prepare(model)
     with torch.no_grad():
         output = model(batch(2 * rt.strategy.devices_per_rank)[0])
-    probe.expect("the dtype that a linear layer computes in", set(seen), {inner})
+    probe.expect(
+        "the dtype that a linear layer computes in",
+        set(seen),
+        {inner},
+        "Accelerator.autocast; or take the precision out of Accelerator.precisions",
+    )
     probe.expect("the dtype of the weights", next(model.parameters()).dtype, outer)
     probe.expect("the dtype of the output", output.dtype, outer)
 
@@ -56,15 +62,19 @@ def random_state(probe: Probe) -> None:
         return torch.rand(4, device=rt.device).cpu()
 
     first = draw(seed=1)
-    probe.expect("a draw after the same seed", draw(seed=1), first)
-    probe.expect("the sameness of draws after two seeds", torch.equal(draw(seed=2), first), False)
+    probe.expect("a draw after the same seed", draw(seed=1), first, "Accelerator.manual_seed")
+    probe.expect(
+        "the sameness of draws after two seeds", torch.equal(draw(seed=2), first), False, "Accelerator.manual_seed"
+    )
     host, device = torch.get_rng_state(), accelerator.get_rng_state(rt.device)
     first = draw()
     torch.set_rng_state(host)
     if device is not None:
-        probe.expect("the device of the random state", device.device.type, "cpu")
+        probe.expect("the device of the random state", device.device.type, "cpu", "Accelerator.get_rng_state")
         accelerator.set_rng_state(rt.device, device)
-    probe.expect("a draw after the state was put back", draw(), first)
+    probe.expect(
+        "a draw after the state was put back", draw(), first, "Accelerator.get_rng_state and Accelerator.set_rng_state"
+    )
 
 
 def teardown(probe: Probe) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from core._exact import noise
 from core._runtime import Runtime
-from core.testing._probe import Probe
+from core.testing._probe import Probe, Problem
 from core.testing._problem import Network, batch, gradients, replicas
 
 LOOK_AT = "the device's kernels for int32, which have to wrap around; Strategy.layout and all_reduce"
@@ -40,7 +40,7 @@ def _backward(rt: Runtime, is_split: bool) -> tuple[Tensor, Tensor]:
     return mask.cpu(), gradients(model)
 
 
-def check(settings: Mapping[str, Any], problems: list[str]) -> None:
+def check(settings: Mapping[str, Any], problems: list[Problem]) -> None:
     settings = {**settings, "exact": True, "seed": 0}
     with Runtime(**settings) as rt:
         expected, _ = _backward(rt, is_split=False)

@@ -6,37 +6,48 @@ import contextlib
 import faulthandler
 import json
 import os
+import re
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from core._contracts.accelerator import Accelerator
+from core._contracts.environment import Environment
 from core._contracts.errors import PACKAGE_FOLDER, CoreWarning, describe
+from core._contracts.precision import Precision
+from core._contracts.strategy import Strategy
 from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._launch.jobs import launched_rank
 from core._runtime import Runtime
 from core.testing import _behaviours, _collectives, _device, _exact, _training
-from core.testing._probe import Probe
+from core.testing._probe import Probe, Problem
 from core.testing._report import Event
 
 _SETUP = "Accelerator.device, Accelerator.setup, Strategy.setup and the environment's ranks and address"
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast")
+_WITHOUT_BACK_END = "if that cannot carry the device's tensors, set Accelerator.collectives_on_cpu"
 
 
 class Journal:
     """What this rank has begun and found. It is written as it goes, so that it outlives a crash."""
 
     def __init__(
-        self, folder: str | None, patience: float, progress: bool, on_hang: Callable[[list[Event]], None] | None = None
+        self,
+        folder: str | None,
+        patience: float,
+        on_result: Callable[[Event], None] | None = None,
+        on_hang: Callable[[list[Event]], None] | None = None,
     ) -> None:
-        self.folder, self._patience, self._progress, self._on_hang = folder, patience, progress, on_hang
+        self.folder, self._patience, self._on_result, self._on_hang = folder, patience, on_result, on_hang
         self.rank = launched_rank.get(0)
         self.events: list[Event] = []
 
@@ -53,13 +64,11 @@ class Journal:
                 self.write({"observed": seen})
 
     @contextmanager
-    def checking(self, name: str, precision: str, look_at: str) -> Iterator[list[str]]:
+    def checking(self, name: str, precision: str, look_at: str) -> Iterator[list[Problem]]:
         """Time one check, and yield a list for its problems. An exception or a hang is one too."""
         event = {"name": name, "precision": precision, "look_at": look_at, "rank": self.rank, "problem": None}
         self.write(event | {"seconds": None})
-        if self._progress and self.rank == 0:
-            print(f"checking {name} at precision {precision}", file=sys.stderr, flush=True)
-        problems: list[str] = []
+        problems: list[Problem] = []
         started, watch = time.monotonic(), threading.Timer(self._patience, self._hung, [event, threading.get_ident()])
         watch.daemon = True
         watch.start()
@@ -67,13 +76,15 @@ class Journal:
         try:
             yield problems
         except Exception as error:
-            problems.append(
-                f"Expected no error, but got {describe(error)}{_place(traceback.extract_tb(error.__traceback__))}"
-            )
+            place = _place(traceback.extract_tb(error.__traceback__))
+            problems.append(Problem(f"Expected no error, but got {describe(error)}{place}", _failing_method(error)))
         finally:
             watch.cancel()
             faulthandler.cancel_dump_traceback_later()
-        self.write(event | {"problem": next(iter(problems), None), "seconds": time.monotonic() - started})
+        found = {"problem": problems[0].text, "look_at": problems[0].look_at or look_at} if problems else {}
+        self.write(event | found | {"seconds": time.monotonic() - started})
+        if self._on_result:
+            self._on_result(self.events[-1])
 
     def _hung(self, event: dict[str, Any], thread: int) -> None:
         place = _place(traceback.extract_stack(sys._current_frames()[thread]))
@@ -83,6 +94,21 @@ class Journal:
             self._on_hang(self.events)
         time.sleep(1)  # for the other ranks to say where they are
         os._exit(1)
+
+
+def _failing_method(error: Exception) -> str | None:
+    """Name what a plugin has to write or mend: a missing kernel, or the innermost method of a contract that raised."""
+    if isinstance(error, NotImplementedError) and (operator := re.search(r"aten(::|\.)[\w.]*\w", str(error))):
+        return f"the device's kernel for {operator[0]}"
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        part, method = frame.f_locals.get("self"), frame.f_code.co_name
+        for contract in (Accelerator, Precision, Environment, Strategy):
+            if isinstance(part, contract) and not method.startswith("_") and hasattr(contract, method):
+                if isinstance(part, Strategy) and method in _COLLECTIVES and part.accelerator.distributed_backend:
+                    return f"Strategy.{method} and Accelerator.distributed_backend; {_WITHOUT_BACK_END}"
+                is_default = getattr(type(part), method) is getattr(contract, method)
+                return f"{contract.__name__}.{method}" + ", whose default fails here: write your own" * is_default
+    return None
 
 
 def _place(frames: traceback.StackSummary) -> str:
@@ -98,11 +124,15 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
     Returns all ranks' events if they have no common folder and can exchange, and else this rank's.
     """
     warnings.filterwarnings("ignore", category=CoreWarning)  # the launcher has given those about plugins
+    declared: Collection[str] = precisions
     for precision in precisions:
+        if precision not in declared:  # a device may know what it lacks only once it has started
+            continue
         with journal.checking("setup", precision, _SETUP) as problems:
             rt = Runtime(**{**settings, "precision": precision})
         if problems:
             return journal.events
+        declared = rt.accelerator.precisions
         if precision == precisions[0]:
             journal.observe(lambda rt=rt: _behaviours.system(rt))  # type: ignore[misc]
         trains_one_model = len(set(rt.strategy.layout().model)) == 1

@@ -83,6 +83,15 @@ def merge(planned: Mapping[str, Any], events: Sequence[Event], ending: str | Non
     return Report(**facts, checks=tuple(results))
 
 
+def finished(events: Sequence[Event], ranks: int) -> list[Result]:
+    """Return the results of the checks that this many ranks have ended."""
+    ended: dict[tuple[str, str], list[Event]] = {}
+    for event in events:
+        if event.get("seconds") is not None:
+            ended.setdefault((event["name"], event["precision"]), []).append(event)
+    return [_result(each, None) for each in ended.values() if len(each) >= ranks]
+
+
 def _last(by_check: Mapping[Any, Mapping[int, Event]]) -> list[Event]:
     return [event for ranks in by_check.values() for event in ranks.values()]
 
@@ -100,6 +109,6 @@ def _result(events: list[Event], ending: str | None) -> Result:
         precision=events[0]["precision"],
         passed=not problems,
         problem="\n".join(problems) or None,
-        look_at=events[0]["look_at"],
+        look_at=next((event for event in events if event["problem"]), events[0])["look_at"],
         seconds=round(max(event["seconds"] or 0 for event in events), 3),
     )

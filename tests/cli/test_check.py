@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from support import run, write
+from support import finish, run, start, write
 
 import core
 import core.testing
@@ -114,6 +114,71 @@ def test_a_wrong_plugin_fails_the_check_that_is_about_it(fault):
     assert "Look at" in str(first)
 
 
+def nudged(self, tensor, device):
+    """Change the last element by as little as float32 can."""
+    tensor = tensor.clone()
+    if tensor.dtype == torch.float32:
+        tensor.view(-1)[-1] = tensor.view(-1)[-1].nextafter(torch.tensor(1e9))
+    return tensor
+
+
+def synchronize(self, device):
+    fail()
+
+
+def no_kernel(*_):
+    raise NotImplementedError("Could not run 'aten::tanh.out' with arguments from the 'npu' backend.")
+
+
+@pytest.mark.parametrize(
+    ("parts", "problem", "look_at"),
+    [
+        ({"transfer": nudged}, "element [1, 2] is 258.66668701171875 and should be 258.6666564941406", "transfer"),
+        ({"synchronize": synchronize}, "the driver is asleep", "synchronize"),
+        ({"memory_stats": lambda self, device: {"peak": -1}}, "but got {'peak': -1}", "memory_stats"),
+        ({"transfer": no_kernel}, "Could not run", "the device's kernel for aten::tanh.out"),
+    ],
+)
+def test_a_failure_shows_the_first_difference_and_names_one_method(parts, problem, look_at):
+    first = next(each for each in core.testing.check(plugins=[Faulty(parts)], devices=1).checks if not each.passed)
+    assert problem in first.problem
+    assert first.look_at.removeprefix("Accelerator.") == look_at
+
+
+def test_only_the_declared_dtypes_are_sent():
+    def all_gather(self, tensor, group):
+        assert tensor.dtype not in (torch.bfloat16, torch.float16), tensor.dtype
+        return RIGHT.all_gather(self, tensor, group)
+
+    core.testing.assert_conforms(plugins=[Faulty(strategy={"all_gather": all_gather})])
+    declared = Faulty({"precisions": ("32", "16-true")}, {"all_gather": all_gather})
+    assert "torch.float16" in core.testing.check(plugins=[declared], precision="32").checks[4].problem
+
+
+def test_results_are_on_the_screen_before_the_run_ends(tmp_path):
+    source = """
+        import pathlib, time, core
+
+        @core.hookimpl(wrapper=True)
+        def optimizer_step():
+            while not pathlib.Path(__file__).with_name("go").exists():
+                time.sleep(0.02)
+            return (yield)
+    """
+    process = start("core", "check", "--precision", "32", env=as_plugin(tmp_path, source))
+    lines = [process.stdout.readline() for _ in range(14)]
+    (tmp_path / "go").touch()
+    assert lines[-1] == "clipping at precision 32 passed.\n"
+    finish(process)
+
+
+def as_plugin(folder, source):
+    write(folder / "own_plugin.py", source)
+    write(folder / "own-1.dist-info" / "METADATA", "Name: own\nVersion: 1\n")
+    write(folder / "own-1.dist-info" / "entry_points.txt", "[core.plugins]\nown = own_plugin\n")
+    return {"PYTHONPATH": folder}
+
+
 def test_a_hang_is_a_failure_with_its_line():
     with pytest.raises(AssertionError, match=r"(?s)optimizer_step .* failed.*Rank 1: .* hangs \(in hang, .*test_check"):
         core.testing.assert_conforms(plugins=[Faulty(optimizer_step=hang)], timeout=4)
@@ -142,13 +207,10 @@ def test_the_command_shows_a_failure_and_exits_with_1(tmp_path):
         def all_gather():
             return (yield) + 1
     """
-    write(tmp_path / "off_by_one.py", source)
-    write(tmp_path / "off-1.dist-info" / "METADATA", "Name: off\nVersion: 1\n")
-    write(tmp_path / "off-1.dist-info" / "entry_points.txt", "[core.plugins]\noff = off_by_one\n")
-    result = run("core", "check", "--precision", "32", env={"PYTHONPATH": tmp_path}, code=1)
-    assert "checking all_gather" in result.stderr
+    result = run("core", "check", "--precision", "32", env=as_plugin(tmp_path, source), code=1)
+    assert result.stdout.startswith("setup at precision 32 passed.\n")
     assert ["all_gather", "FAILED"] in [line.split() for line in result.stdout.splitlines()]
-    assert "to be [0, 1, 2, 3, 4, 5] (float32, shape (1, 2, 3)), but got [1, 2, 3" in result.stdout
+    assert "element [0, 0, 0] is 1.0 and should be 0.0 (6 of 6 differ, in float32)" in result.stdout
 
 
 @pytest.mark.parametrize("mesh", ["tensor=2", pytest.param("shard=2,tensor=2", marks=pytest.mark.slow)])
