@@ -154,9 +154,13 @@ def queue_callback(callback: Callable[[], None]) -> None:
 
 
 def count_collectives() -> dict[str, int]:
-    """How many collectives this rank has begun in each of its process groups, whoever made them."""
+    """How many collectives this rank has begun in each process group whose back end counts, whoever made them."""
     groups: list[tuple[Any, str]] = list(dist.distributed_c10d._world.pg_names.items())
-    return {name: group._get_sequence_number_for_group() for group, name in groups}
+    counts = {}
+    for group, name in groups:
+        with contextlib.suppress(RuntimeError, AttributeError):
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def abort_groups() -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 import core
 
 ROOT = Path("/")
-_TPU_VENDOR, _TPU_DEVICES = "0x1ae0", ("0x0027", "0x005e", "0x0056", "0x0062", "0x0063", "0x006f", "0x0076")
+# The PCI ids of the TPUs that TorchTPU runs on, from v4 on, and of those that need torch_xla.
+_TPU_VENDOR, _TPUS, _OLD_TPUS = "0x1ae0", ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076"), ("0x0027", "0x0056")
 
 
 def _has_gpu() -> bool:
@@ -18,11 +19,10 @@ def _has_gpu() -> bool:
     return not hidden and any((ROOT / "dev").glob("nvidia[0-9]*"))
 
 
-def _has_tpu() -> bool:
+def _has_tpu(kinds: tuple[str, ...]) -> bool:
     with contextlib.suppress(OSError):
         return any(
-            (card / "vendor").read_text().strip() == _TPU_VENDOR
-            and (card / "device").read_text().strip() in _TPU_DEVICES
+            (card / "vendor").read_text().strip() == _TPU_VENDOR and (card / "device").read_text().strip() in kinds
             for card in (ROOT / "sys/bus/pci/devices").iterdir()
         )
     return False
@@ -31,11 +31,12 @@ def _has_tpu() -> bool:
 @core.hookimpl
 def create_accelerator(config: core.Config) -> list[core.Decline]:
     declines = []
-    if meant := {"gpu": "cuda", "tpu": "xla", "mps": "torch", "xpu": "torch"}.get(asked := config.accelerator or ""):
+    if meant := {"gpu": "cuda", "mps": "torch", "xpu": "torch"}.get(asked := config.accelerator or ""):
         declines.append(core.Decline(asked, f"the accelerator for it is named {meant!r}"))
     for name, hardware, present, extra in (
         ("cuda", "an NVIDIA GPU", _has_gpu, ""),
-        ("xla", "a TPU", _has_tpu, "[tpu]"),
+        ("tpu", "a TPU", lambda: _has_tpu(_TPUS), "[tpu]"),
+        ("xla", "a TPU", lambda: _has_tpu(_OLD_TPUS), "[tpu]"),
     ):
         spec = find_spec(f"plugins_{name}")
         if not spec or not spec.origin:  # without an origin it is only the source folder of a clone

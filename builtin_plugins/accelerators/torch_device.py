@@ -29,7 +29,11 @@ def _sign_of_a_device() -> str | None:
                 return f"this torch is built for {kind}"
     for distribution in metadata.distributions():
         with contextlib.suppress(Exception):  # another package's damaged metadata
-            if "[torch.backends]" in (distribution.read_text("entry_points.txt") or ""):
+            # TorchTPU has a plugin of its own, and importing torch would load it.
+            if (
+                "[torch.backends]" in (points := distribution.read_text("entry_points.txt") or "")
+                and "torch_tpu" not in points
+            ):
                 return f"{distribution.name} adds a device to torch"
     return None
 
@@ -40,20 +44,32 @@ class TorchDevice(core.Accelerator):
     def __init__(self, kind: str) -> None:
         import torch
 
-        from builtin_plugins.compat import vendor_device_type
-
         self._kind = kind
         backends = torch.distributed.Backend.default_device_backend_map if torch.distributed.is_available() else {}
         if backends.get(kind, "gloo") == "gloo":  # which carries few devices' tensors
             self.collectives_on_cpu = True
         else:
             self.distributed_backend = backends[kind]
-        halves = {torch.bfloat16: "bf16", torch.float16: "16"}
-        if kind == vendor_device_type():  # a vendor's device has to say what it can do
-            supported: list[torch.dtype] = getattr(torch.get_device_module(kind), "get_amp_supported_dtype", list)()
-            halves = {dtype: name for dtype, name in halves.items() if dtype in supported}
+        self.pin_memory = is_gpu = kind in ("cuda", "xpu")  # torch calls ROCm's devices cuda
         modes = ("mixed", "true") if torch.amp.is_autocast_available(kind) else ("true",)
-        self.precisions = ("32", *(f"{name}-{mode}" for mode in modes for name in halves.values()))
+        self.precisions = ("32", *["64"] * is_gpu, *(f"{name}-{mode}" for mode in modes for name in ("bf16", "16")))
+
+    def setup(self, device: torch.device, environment: core.Environment) -> None:
+        """Bind the device, and drop the precisions that it lacks. To ask for those may start it."""
+        import torch
+
+        from builtin_plugins.compat import vendor_device_type
+
+        super().setup(device, environment)
+        module, lacking = torch.get_device_module(self._kind), []
+        if self._kind == vendor_device_type():  # a vendor's device has to say what it can do
+            supported: list[torch.dtype] = getattr(module, "get_amp_supported_dtype", list)()
+            lacking = [
+                name for name, dtype in (("bf16", torch.bfloat16), ("16", torch.float16)) if dtype not in supported
+            ]
+        elif self._kind == "xpu" and not module.get_device_properties(device).has_fp64:
+            lacking = ["64"]
+        self.precisions = tuple(each for each in self.precisions if each.partition("-")[0] not in lacking)
 
     def device_count(self) -> int:
         import torch
@@ -87,7 +103,7 @@ def create_accelerator(config: core.Config) -> core.Offer | core.Decline:
     device = torch.accelerator.current_accelerator(check_available=True)
     if device is None:
         return core.Decline("torch", f"{sign}, but torch finds no such device; check its driver")
-    if device.type == "xla" or (device.type == "cuda" and not torch.version.hip):
+    if device.type in ("tpu", "xla") or (device.type == "cuda" and not torch.version.hip):
         return core.Decline("torch", f"torch's device is {device.type}, which has a plugin of its own")
     if device.type == "mps" and (config.device_count or 1) > 1:  # no Mac has more, so processes on the CPU are meant
         return core.Decline("torch", f"MPS is one device, and {config.device_count} were asked for", warn=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|Timed out waiting \d+ms")
+_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error \[|Failed to recv|Timed out waiting \d+ms"
+)
 # gloo raises a plain RuntimeError, which begins with the place in gloo's own source. A script may use the same words.
 _GLOO_SOURCE = re.compile(r"gloo[/\\]\S+:\d+\]")
 

@@ -116,12 +116,44 @@ def join_ranks(strategy: core.Strategy, backend: str) -> Rendezvous:
                 f"The ranks differ: rank 0 has accelerator={records[0]['accelerator']!r}, and rank {rank} has "
                 f"accelerator={record['accelerator']!r}. Give all of them the same. See `core list-plugins`."
             )
-    environment.locate(hosts := [record["host"] for record in records])
+    environment.hosts = hosts = [record["host"] for record in records]
+    environment.locate(hosts)
     # The main host may know its own name as loopback. The others have found its real address.
     addresses = [connection.getsockname()[0], *(record["reached"] for record in records)]
     address = next((each for each in addresses if not is_loopback(each)), LOOPBACK)
     server = next((rank for rank, record in enumerate(records) if record["serves"]), None)
     return Rendezvous(store, job, prefix, connection, hosts, server, address, root, ROUND in os.environ)
+
+
+def share_launch_variables(strategy: core.Strategy, store: dist.Store | None) -> None:
+    """Have one rank of each machine ask the accelerator for its variables, and set them in all ranks there.
+
+    Without a `store`, the ranks meet in that of the script's own process group.
+    """
+    environment, ask = strategy.environment, strategy.accelerator.launch_variables
+    is_needed, strategy.needs_launch_variables = strategy.needs_launch_variables, False
+    if not is_needed or type(strategy.accelerator).launch_variables is core.Accelerator.launch_variables:
+        return
+    if store is None:
+        root = compat.default_store()
+        store = dist.PrefixStore(_runtime_prefix(root, "core/variables", environment.global_rank), root)
+        store.set(f"host/{environment.global_rank}", socket.gethostname())
+        environment.hosts = [
+            each.decode() for each in store.multi_get([f"host/{at}" for at in range(environment.world_size)])
+        ]
+        environment.locate(environment.hosts)
+    key = f"variables/{environment.hosts[environment.global_rank]}/{environment.node_rank}"
+    if store.add(f"{key}/askers", 1) == 1:
+        try:
+            store.set(key, json.dumps(dict(ask(environment.local_world_size))))
+        except Exception as error:  # the others would wait for the timeout
+            store.set(key, json.dumps(str(error)))
+            leave_last(dist.PrefixStore(key, store), True, environment.local_world_size)
+            raise
+    if isinstance(answer := json.loads(store.get(key)), str):
+        leave_last(dist.PrefixStore(key, store), True, environment.local_world_size)
+        raise core.CoreError(answer)
+    os.environ.update(answer)
 
 
 def _connect(strategy: core.Strategy, serves: bool, deadline: float) -> tuple[dist.Store, socket.socket]:

@@ -14,6 +14,7 @@ from attrs import frozen
 import core
 
 _FRAMES = 8
+_COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py")
 _SILENT = "  It does not answer: it is stopped or lost, or is in a call that holds the GIL."
 
 
@@ -46,7 +47,7 @@ def locate_thread(thread: int) -> tuple[bool, str]:
     own_frames = [
         each for each in own_frames if each.filename != os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
     ]
-    inside = bool(frames) and frames[-1].filename.endswith("distributed_c10d.py")
+    inside = any(each.filename.endswith(_COLLECTIVES) for each in frames[-2:])
     return inside, "".join(traceback.format_list(own_frames[-_FRAMES:])).rstrip()
 
 

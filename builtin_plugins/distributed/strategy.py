@@ -58,6 +58,10 @@ class ProcessGroupStrategy(core.Strategy):
             undo.pop_all()
         self._free_threads = limit_threads(self.environment)  # else each rank would use all the cores
 
+    def count_collective(self) -> None:
+        """Call this on every rank before a collective that goes straight to torch, so that a hang in it is reported."""
+        self._world.count(None)
+
     def explain(self, error: Exception) -> core.CoreError | None:
         return core.LostPeerError(str(error)) if is_lost_peer(error) else super().explain(error)
 

@@ -1,7 +1,7 @@
 """A thread in each rank that notices a hang or a lost rank, and ends the job with a report.
 
-It adds nothing to a step. It reads the count of collectives that the process group keeps anyway, which covers DDP's
-and FSDP's own, and works where a collective returns at once and the wait comes later, as on a GPU. When that count has
+It adds no exchange to a step. It reads how many collectives have begun, as the strategy and torch's own back ends count
+them. That works too where a collective returns at once and the wait comes later, as on a GPU. When the counts have
 stood still for too long, one rank calls the roll through the store, and each rank answers with its counts and stack.
 """
 

@@ -7,7 +7,7 @@ import gc
 import os
 import socket
 import sys
-import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed.network import LOOPBACK, interface_of, listening_on
-from builtin_plugins.distributed.rendezvous import adopt_ranks, join_ranks
+from builtin_plugins.distributed.rendezvous import adopt_ranks, join_ranks, share_launch_variables
 from builtin_plugins.distributed.watchdog import MARGIN_SECONDS, Watchdog
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX, "product": dist.ReduceOp.PRODUCT}
@@ -37,11 +37,8 @@ _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_
 os.register_at_fork(after_in_child=gc.freeze)
 
 
-def _count_calls() -> dict[str, int]:
-    try:
-        return compat.count_collectives()
-    except (RuntimeError, AttributeError):  # a back end that keeps no count never looks idle
-        return {"now": time.monotonic_ns()}
+def _name_of(ranks: tuple[int, ...]) -> str:
+    return f"ranks {hash(ranks)}"
 
 
 class World:
@@ -51,6 +48,8 @@ class World:
         self._size, self._via_cpu = environment.world_size, accelerator.collectives_on_cpu
         self._timeout = timedelta(seconds=strategy.config.timeout + MARGIN_SECONDS)
         self._groups: dict[tuple[tuple[int, ...], str | None], Any] = {}  # by their ranks and back end
+        self._has_subgroups = accelerator.has_subgroups
+        self._begun = Counter({"all ranks": 0})  # our own collectives, by the ranks of their group
         self._mesh: DeviceMesh | None = None
         self._has_failed = False
         self._has_host_groups = False  # whether each group has a second one, of gloo, for `all_gather_bytes`
@@ -60,6 +59,8 @@ class World:
         self._is_gloo = backend == "gloo"
         self._adopted = dist.is_available() and dist.is_initialized()
         rendezvous = join_ranks(strategy, backend) if self._size > 1 and not self._adopted else None
+        if self._size > 1:
+            share_launch_variables(strategy, rendezvous.store if rendezvous else None)
         bind()
         self._device = strategy.device
         if self._adopted:
@@ -83,10 +84,17 @@ class World:
             self._make_host_group()
             if rendezvous:
                 self.watchdog = Watchdog(
-                    environment, rendezvous, strategy.config.timeout, _count_calls, not self._is_gloo
+                    environment, rendezvous, strategy.config.timeout, self._count_calls, not self._is_gloo
                 )
             if not self._is_gloo:  # NCCL connects at its first collective, which has to see the interface
                 self.all_reduce(torch.zeros(1).to(self._device), "sum", None).item()
+
+    def count(self, group: core.Group | None) -> None:
+        """Note that a collective begins. torch keeps that count only for its own back ends."""
+        self._begun[_name_of(group.ranks) if group else "all ranks"] += 1
+
+    def _count_calls(self) -> dict[str, int]:
+        return {**compat.count_collectives(), **self._begun}
 
     def _make_host_group(self) -> None:
         if self._size > 1 and dist.get_backend() != "gloo":
@@ -105,14 +113,15 @@ class World:
         self._make_host_group()
         name = torch.tensor(list(socket.gethostname().encode().ljust(256, b"\0")), dtype=torch.uint8)
         rows = self.all_gather(name.to(self._device), None).tolist()
-        environment.locate(hosts := [bytes(row).rstrip(b"\0").decode() for row in rows])
+        environment.hosts = hosts = [bytes(row).rstrip(b"\0").decode() for row in rows]
+        environment.locate(hosts)
         if self._size > 1 and (rendezvous := adopt_ranks(environment, hosts)):
             # The report has to come before the group gives up. A longer timeout of the group's beats our default.
             timeout, own = strategy.config.timeout, compat.timeout_of_world(self._device)
             if own is not None:
                 own -= min(MARGIN_SECONDS, own / 4)
                 timeout = own if timeout == core.Config().timeout else min(timeout, own)
-            self.watchdog = Watchdog(environment, rendezvous, timeout, _count_calls, returns_at_once=False)
+            self.watchdog = Watchdog(environment, rendezvous, timeout, self._count_calls, returns_at_once=False)
 
     def share_failure(self, failure: core.RankError, is_effect: bool) -> core.RankError | None:
         """Tell the other ranks of a failure. An adopted group outlives the runtime, so its owner handles errors."""
@@ -122,7 +131,7 @@ class World:
     def leave(self) -> None:
         watchdog, self.watchdog = self.watchdog, None
         # The ranks may go on with an adopted group, so what this one has begun so far would mislead.
-        with watchdog.leaving({} if self._adopted else _count_calls()) if watchdog else nullcontext():
+        with watchdog.leaving({} if self._adopted else self._count_calls()) if watchdog else nullcontext():
             is_failing = self._has_failed or sys.exc_info()[0]
             if dist.is_initialized() and is_failing and not self._adopted and not self._is_gloo:
                 compat.abort_groups()  # an orderly end would wait for ranks that are stuck in a collective
@@ -140,9 +149,14 @@ class World:
         return self._groups[ranks, backend]
 
     def new_group(self, ranks: tuple[int, ...]) -> object:
+        if dist.get_rank() in ranks:
+            self._begun[_name_of(ranks)] += 0
         if self._has_host_groups:
             self._group(ranks, "gloo")
-        return self._group(ranks)
+        return self._group(ranks, "gloo" if self._has_host_groups and self._is_served_by_host(ranks) else None)
+
+    def _is_served_by_host(self, ranks: tuple[int, ...]) -> bool:
+        return self._via_cpu or (not self._has_subgroups and len(ranks) < self._size)
 
     def spare_group(self) -> Any:
         """Make a gloo group of all ranks that no collective of the runtime uses."""
@@ -160,18 +174,20 @@ class World:
         self._mesh = DeviceMesh.from_group(ours, self._device.type, grid, mesh_dim_names=tuple(sizes))
         return self._mesh
 
-    def _to_wire(self, tensor: Tensor) -> Tensor:
-        """Return the tensor on a device and in a dtype that the back end carries."""
-        if not self._via_cpu and tensor.dtype in _CARRIED and not tensor.is_neg():
+    def _to_wire(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        """Count a collective, and return its tensor on a device and in a dtype that the group's back end carries."""
+        self.count(group)
+        via_cpu = self._is_served_by_host(group.ranks) if group else self._via_cpu
+        if not via_cpu and tensor.dtype in _CARRIED and not tensor.is_neg():
             return tensor
-        tensor = (tensor.cpu() if self._via_cpu else tensor).resolve_conj().resolve_neg()
+        tensor = (tensor.cpu() if via_cpu else tensor).resolve_conj().resolve_neg()
         return tensor if tensor.dtype in _CARRIED else tensor.as_strided(tensor.shape, (1,)).view(torch.uint8)
 
     def _from_wire(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return (tensor if tensor.dtype == dtype else tensor.view(dtype)).to(self._device)
 
     def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        sent, ranks = self._to_wire(tensor), len(group.ranks) if group else self._size
+        sent, ranks = self._to_wire(tensor, group), len(group.ranks) if group else self._size
         received = sent.new_empty(ranks * sent.numel())
         _gather_into(received, sent, group.handle if group else None)
         return (received if sent is tensor else self._from_wire(received, tensor.dtype)).view(ranks, -1)
@@ -188,14 +204,14 @@ class World:
         ranks = len(group.ranks) if group else self._size
         if self._is_gloo and ranks <= _FEW_RANKS and tensor.nbytes * ranks <= _FEW_BYTES:
             return functools.reduce(_LOCAL_OPS[op], self.all_gather(tensor, group).unbind())
-        dist.all_reduce(sent := self._to_wire(tensor), _OPS[op], group.handle if group else None)
+        dist.all_reduce(sent := self._to_wire(tensor, group), _OPS[op], group.handle if group else None)
         return sent if sent is tensor else self._from_wire(sent, tensor.dtype)
 
     def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
-        dist.broadcast(sent := self._to_wire(tensor), src, group.handle if group else None)
+        dist.broadcast(sent := self._to_wire(tensor, group), src, group.handle if group else None)
         return self._from_wire(sent, tensor.dtype)
 
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        received = torch.empty_like(sent := self._to_wire(tensor))
+        received = torch.empty_like(sent := self._to_wire(tensor, group))
         dist.all_to_all_single(received, sent, group=group.handle if group else None)
         return self._from_wire(received, tensor.dtype)

@@ -51,6 +51,7 @@ class Ddp(ProcessGroupStrategy):
 
             options = {name: value for name, value in self.options.items() if name not in _BUFFER_OPTIONS}
             overlap = self._overlaps[models[0]] = Overlap(options, self)
+        self.count_collective()
         return models if overlap.backward(models[0], loss, kwargs) else ()
 
     def teardown(self) -> None:

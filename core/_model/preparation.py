@@ -118,8 +118,18 @@ class Preparation:
         placement = Placement()
         placement.convert(model, casts, None if self._shards.in_use else self._calls.layout)
         placement.move(model, device)
+        self._check_placed(model.parameters(), type(model).__name__)
         self._start_alike(tensor for _, tensor in _named_tensors(model))
         log("Prepared a %s on %s, with %d sharded blocks", type(model).__name__, device, len(blocks))
+
+    def _check_placed(self, parameters: Iterable[Tensor], owner: str) -> None:
+        """Stop at a device whose tensors pass for ones without values. Those are neither compared nor averaged."""
+        if self._comm.world_size > 1 and any(each.is_meta for each in parameters):
+            raise CoreError(
+                f"A parameter of {owner} says is_meta although it has been moved to {self._comm.device}, so its "
+                f"gradient would not be averaged over the ranks. Use one device, or have the makers of "
+                f"{self._strategy.accelerator.name!r} give their tensors a device of their own."
+            )
 
     def _settle_in(self, module: nn.Module) -> None:
         self.accept(module.parameters())
@@ -164,6 +174,7 @@ class Preparation:
         if new := self.accept(each for each in parameters if not each.is_meta and not nn.parameter.is_lazy(each)):
             for parameter in new:
                 move_loose(parameter, self._comm.device, self._calls.casts)
+            self._check_placed(new, owner)
             self._check_alike([(f"parameter {at}", each) for at, each in enumerate(new)], owner)
             self._start_alike(new)
 

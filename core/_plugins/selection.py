@@ -22,6 +22,9 @@ from core._plugins.ranking import Candidate, Ranking, rank
 
 Part = TypeVar("Part", Accelerator, Precision, Environment, Strategy)
 
+# From this priority on, an accelerator's plugin has found the hardware that it was written for.
+_OWN_HARDWARE = 50
+
 
 class _StartOver(Exception):
     """A plugin was set aside after some of its answers had been ranked."""
@@ -120,6 +123,8 @@ class Selection:
         for ranking in self.rankings.values():
             if ranking.kind == "environment" and (self.joins_machines or self._has_peers()):
                 continue  # an environment warns that this process leaves machines idle
+            if ranking.kind == "accelerator" and ranking.winner and (ranking.winner.priority or 0) >= _OWN_HARDWARE:
+                continue  # another plugin's advice is beside the point, and its install could replace torch
             offered = {each.name for each in ranking.candidates if each.priority is not None}
             messages += [
                 f"The {ranking.kind} {each.name!r} is not used: {each.answer.reason}"

@@ -168,7 +168,8 @@ def test_a_wrong_answer_names_its_plugin():
     ("files", "name"),
     [
         ({"dev/nvidia0": ""}, "plugins_cuda"),
-        ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x005e\n"}, "plugins_xla[tpu]"),
+        ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x005e\n"}, "plugins_tpu[tpu]"),
+        ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x0027\n"}, "plugins_xla[tpu]"),
         ({"sys/bus/pci/devices/0/vendor": "0x1ae0\n", "sys/bus/pci/devices/0/device": "0x0042\n"}, None),
     ],
 )
@@ -177,7 +178,7 @@ def test_hardware_without_its_plugin_draws_one_warning(tmp_path, monkeypatch, fi
         write(tmp_path / path, content)
     monkeypatch.setattr(hints, "ROOT", tmp_path)
     monkeypatch.setattr(hints, "find_spec", lambda name: None)
-    monkeypatch.setenv("CORE_DISABLE_PLUGINS", "cuda,xla")
+    monkeypatch.setenv("CORE_DISABLE_PLUGINS", "cuda,tpu,xla")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     with told() as messages:
         assert chosen() == "cpu"

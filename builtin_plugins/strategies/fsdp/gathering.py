@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.distributed import ProcessGroupStrategy
 from builtin_plugins.strategies.fsdp import order, shards, tensors
 
 
@@ -61,6 +62,7 @@ class Block:
 
     def _allocate(self, reduces: bool, size: Sequence[int], **options: Any) -> Tensor:
         self._backward.order.announce(hash((self._number, reduces, *size, compat.current_backward() == -1)))
+        self._backward.strategy.count_collective()
         for shard in self.shards if reduces else ():
             self._backward.had_gradient.setdefault(shard, shard.grad is not None)
         return torch.empty(size, **options)
@@ -179,8 +181,8 @@ class Backward:
         had_gradient: For each shard that has been reduced, whether it had a gradient before.
     """
 
-    def __init__(self, strategy: core.Strategy, order: order.Order) -> None:
-        self._strategy, self.order, self.blocks = strategy, order, 0
+    def __init__(self, strategy: ProcessGroupStrategy, order: order.Order) -> None:
+        self.strategy, self.order, self.blocks = strategy, order, 0
         self._reached: set[Any] = set()  # the modules of blocks
         self.used, self.had_gradient = set[Tensor](), dict[Tensor, bool]()
 
@@ -198,9 +200,9 @@ class Backward:
             had_gradient or shard in self.used or shard.grad is None or compat.version_of(shard.grad) > 0
             for shard, had_gradient in self.had_gradient.items()
         ]
-        if len(set(self._strategy.all_gather_bytes(hash(tuple(needed)).to_bytes(8, "big", signed=True), None))) > 1:
-            flags = torch.tensor(needed, dtype=torch.int64, device=self._strategy.device)
-            needed = self._strategy.all_reduce(flags, "max", None).tolist()
+        if len(set(self.strategy.all_gather_bytes(hash(tuple(needed)).to_bytes(8, "big", signed=True), None))) > 1:
+            flags = torch.tensor(needed, dtype=torch.int64, device=self.strategy.device)
+            needed = self.strategy.all_reduce(flags, "max", None).tolist()
         self.order.announce(order.END_OF_BACKWARD)
         self._finish(needed)
 

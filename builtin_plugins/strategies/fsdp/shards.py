@@ -151,7 +151,7 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _mean_over(mesh: Any, gradient: Tensor) -> Tensor:
-    torch.get_device_module(mesh.device_type).synchronize()  # `fully_shard` adds to `.grad` on a stream of its own
+    core.Accelerator().synchronize(gradient.device)  # `fully_shard` adds to `.grad` on a stream of its own
     return DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim).full_tensor()
 
 
