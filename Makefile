@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow test-versions fuzz lint docs
-.PHONY: bench bench-models clean
+.PHONY: test-devices bench bench-models clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/core run --accelerator cpu --devices 2 examples/digits.py
@@ -52,6 +52,10 @@ test-cluster: .venv/.ready
 # Starts an S3 server on loopback.
 test-stores: .venv/.ready $(WEED)
 	$(BIN)/python -m pytest tests/stores
+
+# Trains on a back end that others wrote. The first run compiles its kernels, which later ones find in the environment.
+test-devices: .venv-devices/.ready
+	.venv-devices/bin/python -m pytest tests/devices
 
 # $(call from_conda,the folder in build/,the package)
 define from_conda
@@ -126,7 +130,7 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 	$(call environment,'$(TORCH)' scikit-learn)
 
 .venv/.ready: $(PROJECTS)
-	$(call environment,'$(TORCH)' -e plugins_cuda -r requirements-dev.txt,timm)
+	$(call environment,'$(TORCH)' -e plugins_cuda -e plugins_tpu -r requirements-dev.txt,timm)
 
 # torch_xla needs the torch of its own version. The oldest pluggy that we support is tested here too.
 .venv-xla/.ready: $(PROJECTS)
@@ -134,6 +138,9 @@ PROJECTS := pyproject.toml $(wildcard requirements-*.txt) $(wildcard plugins_*/p
 
 .venv-bench/.ready: $(PROJECTS) benchmarks/requirements.txt
 	$(call environment,'$(TORCH)' -e plugins_cuda -r benchmarks/requirements.txt,timm)
+
+.venv-devices/.ready: $(PROJECTS)
+	$(call environment,'$(TORCH)' torch-mojo-backend==0.3.1 -r requirements-test.txt)
 
 .venv-cuda/.ready: $(PROJECTS)
 	@nvidia-smi -L || { echo "make test-cuda needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }

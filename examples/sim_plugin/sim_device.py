@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
+NAME = "sim"
 
 
 class SimTensor(torch.Tensor):
@@ -19,7 +20,7 @@ class SimTensor(torch.Tensor):
 
     def __new__(cls, inner):
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device="sim:0"
+            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=f"{NAME}:0"
         )
         tensor.inner = inner
         return tensor
@@ -42,8 +43,8 @@ class SimTensor(torch.Tensor):
         kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if function not in _MAY_MIX and any(not isinstance(each, cls) and each.dim() for each in tensors):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {function} got sim:0 and cpu.")
-        leaves_device = kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "sim"
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {function} got {NAME}:0 and cpu.")
+        leaves_device = kwargs.get("device") is not None and torch.device(kwargs["device"]).type != NAME
         if kwargs.get("device") is not None and not leaves_device:
             kwargs["device"] = "cpu"
         given = {id(each.inner if isinstance(each, cls) else each): each for each in tensors}
@@ -101,10 +102,10 @@ def _copy_from(source, target, non_blocking=False):
 def _in_low_precision(function):
     def cast(leaf):
         is_float = isinstance(leaf, torch.Tensor) and leaf.dtype == torch.float32
-        return leaf.to(torch.get_autocast_dtype("sim")) if is_float else leaf
+        return leaf.to(torch.get_autocast_dtype(NAME)) if is_float else leaf
 
     def kernel(*args):
-        with torch.autocast("sim", enabled=False):
+        with torch.autocast(NAME, enabled=False):
             return function(*tree_map(cast, args))
 
     return kernel
@@ -112,7 +113,7 @@ def _in_low_precision(function):
 
 @functools.cache  # once, and the kernels last only as long as their libraries
 def register():
-    _setup_privateuseone_for_python_backend("sim", _DeviceModule())
+    _setup_privateuseone_for_python_backend(NAME, _DeviceModule())
     kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for name, kernel in {
         "empty.memory_format": _empty,

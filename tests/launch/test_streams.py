@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from faults import assert_ends_with_cause, cases, faulty_script
-from support import LIKE_NCCL, by_hand, run, write
+from support import LIKE_NCCL, ROOT, by_hand, run, write
 
 slow = pytest.mark.slow
 
@@ -16,6 +16,34 @@ def test_the_double_behaves_as_nccl_does_and_conforms():
     assert [each["problem"] for each in report["checks"] if not each["passed"]] == []
     seen = [report["observed"][name] for name in ("backend", "calls_return_at_once", "takes_cpu_tensors")]
     assert seen == ["simccl", True, False]
+
+
+@slow
+@pytest.mark.parametrize("words", ["--strategy fsdp", "--mesh shard=2,tensor=2", "--mesh replicate=2,shard=2"])
+def test_fsdp_and_meshes_conform_on_it(words):
+    devices = ["--devices", "4"] * ("mesh" in words)
+    report = json.loads(run("core", "check", "--json", *words.split(), *devices, env=LIKE_NCCL, code=None).stdout)
+    assert [each["problem"] for each in report["checks"] if not each["passed"]] == []
+    assert (report["observed"]["backend"], report["strategy"]) == ("simccl", "fsdp")
+
+
+PARITY = """
+    import logging, sys, torch, core
+    from support import assert_parity, mlp
+
+    logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+    with core.Runtime(options={"ddp": {"bucket_cap_mb": 0.0001}}, timeout=60) as rt:
+        assert_parity(rt, mlp(), plan={"0": "column", "2": "row"})
+"""
+
+
+@pytest.mark.parametrize(
+    "words", ["--strategy ddp", *(pytest.param(each, marks=slow) for each in ("--strategy fsdp", "--mesh tensor=2"))]
+)
+def test_training_equals_plain_pytorch_also_through_ddps_buckets(tmp_path, words):
+    variables = {"PYTHONPATH": f"{LIKE_NCCL['PYTHONPATH']}:{ROOT / 'tests'}"}
+    result = run("core", "run", *words.split(), write(tmp_path / "train.py", PARITY), env=variables)
+    assert ("reduced during the backward" in result.stdout) == ("ddp" in words)
 
 
 @cases([("raises", 1, False), ("is stopped", 1, True), ("ends", 0, True)])

@@ -7,6 +7,8 @@
 - `shutdown` waits for this rank's work, and for peers that are in a collective. `abort` waits for nothing.
 - CPU tensors are refused.
 
+The device also gets what `fully_shard` asks of one. Its streams are all the same one, so a missing wait does not show.
+
 The bytes travel through gloo, on the stream's thread.
 """
 
@@ -60,8 +62,10 @@ def _inner(leaf):
 
 def _dispatch(cls, function, types, args=(), kwargs=None):
     kwargs = kwargs or {}
-    target = kwargs.get("device") or (args[0].device if function is torch.ops.aten.copy_.default else "sim")
-    is_read = torch.device(target).type != "sim" or bool(_READS & set(function.tags))
+    if function.namespace == "_c10d_functional":
+        return _functional(function.__name__.partition(".")[0], *args)
+    target = kwargs.get("device") or (args[0].device if function is torch.ops.aten.copy_.default else sim_device.NAME)
+    is_read = torch.device(target).type != sim_device.NAME or bool(_READS & set(function.tags))
     stream.reads += is_read
     if is_read or torch.Tag.nondeterministic_seeded in function.tags:
         stream.wait()
@@ -91,6 +95,58 @@ def _dispatch(cls, function, types, args=(), kwargs=None):
     return result
 
 
+def _functional(name, tensor, *arguments):
+    """Run one of DTensor's collectives. torch's own kernels would get the tensors without their device."""
+    if name in ("wait_tensor", "_wrap_tensor_autograd"):
+        return tensor
+    *arguments, group = arguments
+    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    if name == "all_gather_into_tensor":
+        output = tensor.new_empty(len(tensor) * group.size(), *tensor.shape[1:])
+        dist.all_gather_single(output, tensor.contiguous(), group)
+    elif name == "reduce_scatter_tensor":
+        output = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
+        dist.reduce_scatter_single(output, tensor.contiguous(), getattr(dist.ReduceOp, arguments[0].upper()), group)
+    elif name == "all_to_all_single":
+        output = tensor.new_empty(sum(arguments[0]), *tensor.shape[1:])
+        dist.all_to_all_single(output, tensor.contiguous(), *arguments, group)
+    else:
+        assert name == "all_reduce", name
+        output = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(output, getattr(dist.ReduceOp, arguments[0].upper()), group)
+    return output
+
+
+def _storage(tensor):
+    """Return a tensor's memory. `fully_shard` frees it and takes it again, which happens in the stream's order."""
+    storage = tensor.inner.untyped_storage()
+    storage.resize_ = lambda size: stream.wait() or torch.UntypedStorage.resize_(storage, size)
+    return storage
+
+
+def _set_data(tensor, new):
+    torch.Tensor.data.__set__(tensor, new)
+    tensor.inner = new.inner
+
+
+class OneStream:
+    """Stands for every stream and every event."""
+
+    def __init__(self, *args, **options):
+        pass
+
+    def wait_stream(self, other=None):
+        pass
+
+    wait_event = record = wait_stream
+
+    def record_event(self):
+        return self
+
+    def synchronize(self):
+        stream.wait()
+
+
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -101,6 +157,14 @@ def _tolist(tensor):
 
 
 class Done(dist.Work):
+    def __init__(self, tensors):
+        super().__init__()
+        self.future = torch.futures.Future()
+        self.future.set_result(tensors)
+
+    def get_future(self):
+        return self.future
+
     def wait(self, timeout=None):
         """It makes the stream wait, not the host."""
         return True
@@ -115,12 +179,19 @@ class Group(dist.ProcessGroup):
     def getBackendName(self):
         return "simccl"
 
+    def setGroupName(self, name):
+        self.own_name = name
+
+    def getGroupName(self):
+        return self.own_name
+
     def _get_sequence_number_for_group(self):
         return self.calls
 
     def _enqueue(self, name, *arguments):
         if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, SimTensor) for leaf in tree_leaves(arguments)):
             raise RuntimeError("No backend type associated with device type cpu")
+        done = Done(arguments[0])
         arguments, began = tree_map(_inner, arguments), time.monotonic()
         self.calls += 1
         self.store.add(f"calls/{self.rank()}", 1)
@@ -140,7 +211,7 @@ class Group(dist.ProcessGroup):
                     os.abort()
 
         stream.work.put(exchange)
-        return Done()
+        return done
 
     def allreduce(self, tensors, options):
         return self._enqueue("allreduce", tensors, options)
@@ -154,7 +225,13 @@ class Group(dist.ProcessGroup):
     def all_to_all_single(self, output, tensor, output_sizes, sizes, options):
         return self._enqueue("alltoall_base", output, tensor, output_sizes, sizes, options)
 
-    _allgather_base, alltoall_base = all_gather_single, all_to_all_single
+    def reduce_scatter_single(self, output, tensor, options):
+        return self._enqueue("_reduce_scatter_base", output, tensor, options)
+
+    def allgather(self, outputs, tensors, options):
+        return self._enqueue("allgather", outputs, tensors, options)
+
+    _allgather_base, alltoall_base, _reduce_scatter_base = all_gather_single, all_to_all_single, reduce_scatter_single
 
     def shutdown(self):
         stream.wait()
@@ -178,4 +255,9 @@ def register():
     if stream is None or stream.is_aborted:
         stream = Stream()
     SimTensor.__torch_dispatch__, SimTensor.tolist = classmethod(_dispatch), _tolist
-    torch.sim.synchronize = lambda *_: stream.wait()
+    SimTensor.untyped_storage, SimTensor.data_ptr = _storage, lambda tensor: tensor.inner.data_ptr()
+    SimTensor.data = property(torch.Tensor.data.__get__, _set_data)
+    module = getattr(torch, sim_device.NAME)
+    module.synchronize = lambda *_: stream.wait()
+    module.Stream = module.Event = module.current_stream = OneStream
+    module.stream = contextlib.nullcontext
