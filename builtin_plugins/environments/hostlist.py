@@ -1,12 +1,14 @@
-"""Slurm's compressed lists: `gpu[08-10,12],login` and `2(x3),1`."""
+"""Lists of hosts: the compressed ones of Slurm and Flux, such as `gpu[08-10,12],login`, and host files."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import re
+from pathlib import Path
 
 import core
+from builtin_plugins.environments.variables import Variables
 
 MOST_HOSTS = 100_000
 _HOST = re.compile(r"(?:[\w.:%-]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\])+", re.ASCII)
@@ -14,7 +16,7 @@ _HOST = re.compile(r"(?:[\w.:%-]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[
 
 def _refuse(name: str, text: str, why: str) -> core.CoreError:
     shown = text if len(text) <= 200 else f"{text[:200]}..."
-    return core.CoreError(f"{name}={shown!r} is not valid: {why}. Leave it as Slurm sets it.")
+    return core.CoreError(f"{name}={shown!r} is not valid: {why}. Leave it as the scheduler sets it.")
 
 
 def expand_hosts(name: str, text: str) -> list[str]:
@@ -48,3 +50,16 @@ def expand_counts(name: str, text: str) -> list[int]:
             raise _refuse(name, text, f"it is about more than {MOST_HOSTS:,} hosts")
         counts += [int(found[1])] * int(found[2] or 1)
     return counts
+
+
+def read_hosts(variables: Variables, name: str) -> list[str]:
+    """Read the host file that a variable names, which has a line for each slot. Returns nothing if that is unset."""
+    if not (path := variables.text(name)):
+        return []
+    try:
+        hosts = Path(path).read_text("utf-8-sig").split()
+    except (OSError, ValueError) as error:
+        raise core.CoreError(f"{name}={path} cannot be read ({error}). Set MASTER_ADDR to rank 0's host.") from None
+    if wrong := [host for host in hosts if not re.fullmatch(r"[\w.-]+", host, re.ASCII)]:
+        raise core.CoreError(f"{name}={path} holds {wrong[0]!r}, which is no host. Set MASTER_ADDR to rank 0's host.")
+    return hosts

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import socket
 import sys
+import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import core
@@ -24,13 +24,17 @@ class Launched(core.Environment):
     may_bind_devices = True
 
     def locate(self, hosts: Sequence[str]) -> None:
+        self.learn(hosts, self.unknown)
+
+    def learn(self, hosts: Sequence[str], names: Collection[str]) -> None:
+        """Set the attributes in `names` from each rank's host."""
         ours = hosts[self.global_rank]
         learnt = {
             "local_rank": hosts[: self.global_rank].count(ours),
             "local_world_size": hosts.count(ours),
             "node_rank": list(dict.fromkeys(hosts)).index(ours),
         }
-        for name in self.unknown:
+        for name in names:
             setattr(self, name, learnt[name])
 
 
@@ -64,18 +68,68 @@ class Scheduled(Launched):
             self.listens = main == _among(here, hosts) and self.local_rank == 0
 
 
+class OnePerMachine(Scheduled):
+    """One process on each machine, which is a `core run`, or else a rank that drives one of the machine's devices."""
+
+    may_bind_devices = False
+
+    def __init__(self, accelerator: core.Accelerator, rank: int, size: int) -> None:
+        self.global_rank, self.node_rank, self.world_size = rank, rank, size
+        self._accelerator = accelerator
+
+    def count_devices(self) -> int:
+        return len(self._accelerator.select_devices(None))
+
+    def locate(self, hosts: Sequence[str]) -> None:
+        """Warn of idle devices. Only a rank comes here, never a launcher."""
+        if self.global_rank == 0 and (devices := self.count_devices()) > 1:
+            warnings.warn(
+                f"Each machine has {devices} devices and one rank, so the others are idle. Start `core run SCRIPT` on "
+                "each in place of `python SCRIPT`.",
+                core.CoreWarning,
+                stacklevel=2,
+            )
+
+
 def _among(name: str, hosts: Sequence[str]) -> str | None:
-    """Find a host in a list, which may hold short names where the host knows its full one."""
-    return next((each for each in (name, name.partition(".")[0]) if each in hosts), None)
+    """Find a host in a list. Either side may have the short name where the other has the full one."""
+    if name in hosts:
+        return name
+    short = name.partition(".")[0]
+    return None if short.isdecimal() else next((each for each in hosts if each.partition(".")[0] == short), None)
+
+
+def is_told_alone(config: core.Config) -> bool:
+    """Return whether the user has named a strategy for one device, such as `single` or `xla_single`."""
+    return (config.strategy or "").endswith("single")
 
 
 def decline_alone(name: str, reason: str, config: core.Config) -> core.Decline:
     """Stop a process that is one of several and cannot find the others, unless its strategy is for one device."""
-    return core.Decline(name, reason, stop=not (config.strategy or "").endswith("single"))
+    return core.Decline(name, reason, stop=not is_told_alone(config))
 
 
-def this_host(variables: Variables) -> str:
-    return variables.text("SLURMD_NODENAME") or socket.gethostname()
+def stop_at_sign(name: str, sign: str, config: core.Config) -> core.Decline:
+    """Stop a process whose launcher shows that there are others, and no more than that."""
+    reason = (
+        f"{sign} says that this process is one of several, but not how they find each other, so it would train "
+        "alone. Start `core run --nodes N --rendezvous HOST:PORT SCRIPT` on each machine, or set RANK, WORLD_SIZE, "
+        "MASTER_ADDR and MASTER_PORT"
+    )
+    return decline_alone(name, reason, config)
+
+
+def offer_or_stop(
+    name: str, priority: int, build: Callable[[], core.Environment], config: core.Config
+) -> core.Offer | core.Decline:
+    """Offer an environment if it can be built. Its error stops the job only if nothing else joins the processes."""
+    try:
+        found = build()
+    except core.CoreError as error:
+        return decline_alone(name, str(error).rstrip("."), config)
+    if is_told_alone(config) and found.world_size > 1:
+        return core.Decline(name, f"with strategy={config.strategy!r}, each process trains alone")
+    return core.Offer(name, priority, lambda: found, f"this is process {found.global_rank} of {found.world_size}")
 
 
 def process_group() -> Any:

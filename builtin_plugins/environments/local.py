@@ -1,19 +1,22 @@
-"""The `local` environment: a process that nothing has launched."""
+"""The `local` environment: this machine alone, whatever else its variables say."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 import core
-from builtin_plugins.environments.launched import decline_alone
+from builtin_plugins.environments.launched import stop_at_sign
+from builtin_plugins.environments.torchrun import Torchrun
 from builtin_plugins.environments.variables import Variables
 
-# Variables of launchers that no built-in environment reads: sizes of a job, ranks in one, and lists of its hosts.
+# Variables that show other processes but not how to reach them: sizes of a job, ranks in one, and lists of its hosts.
 _SIZES = (
     *("NNODES", "NUM_NODES", "GROUP_WORLD_SIZE", "AWS_BATCH_JOB_NUM_NODES", "AZUREML_NODE_COUNT", "SM_HOST_COUNT"),
     *("SKYPILOT_NUM_NODES", "PBS_NUM_NODES", "FLUX_JOB_SIZE", "MV2_COMM_WORLD_SIZE", "HOROVOD_SIZE", "LWS_GROUP_SIZE"),
+    "BATCH_TASK_COUNT",
 )
-_RANKS = ("NODE_RANK", "GROUP_RANK", "PET_NODE_RANK", "PMIX_RANK", "PALS_RANKID")
+_RANKS = ("NODE_RANK", "GROUP_RANK", "PET_NODE_RANK", "PMIX_RANK", "ALPS_APP_PE", "PBS_VNODENUM")
 _LISTS = ("SM_HOSTS", "VC_WORKER_HOSTS")
 
 
@@ -22,19 +25,23 @@ def _sign_of_others(variables: Variables) -> str | None:
         text = variables.text(name) or ""
         if "," in text if name in _LISTS else text.isdecimal() and float(text) > (name in _SIZES):
             return f"{name}={text[:60]}"
-    return None
+    try:  # Vertex AI lists the machines of each worker pool
+        machines = sum(map(len, json.loads(variables.text("CLUSTER_SPEC") or "")["cluster"].values()))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None
+    return f"CLUSTER_SPEC, with {machines} machines," if machines > 1 else None
 
 
 @core.hookimpl
 def detect_environment(config: core.Config, environ: Mapping[str, str]) -> list[core.Offer | core.Decline]:
-    answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, core.Environment, "this machine alone")]
-    if sign := _sign_of_others(Variables(environ)):
-        reason = (
-            f"{sign} says that this process is one of several, but not how they find each other, so it would train "
-            "alone. Start `core run --nodes N --rendezvous HOST:PORT SCRIPT` on each machine, or set RANK, WORLD_SIZE, "
-            "MASTER_ADDR and MASTER_PORT"
-        )
-        answers.append(decline_alone("cluster", reason, config))
+    variables = Variables(environ)
+    # The ranks that our own launcher starts inherit its choice of this environment, and still have to find each other.
+    ranks = config.device_count or 1
+    is_rank = variables.text("_CORE_ROUND") and ranks > 1 and variables.text("LOCAL_WORLD_SIZE") == str(ranks)
+    build = (lambda: Torchrun(variables)) if is_rank else core.Environment
+    answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, build, "this machine alone")]
+    if sign := _sign_of_others(variables):
+        answers.append(stop_at_sign("unknown", sign, config))  # by that name, a launcher's own reason comes first
     elif not config.devices and (asked := environ.get("PET_NPROC_PER_NODE", "").strip()).isdecimal() and asked != "1":
         reason = f"PET_NPROC_PER_NODE={asked} is for a launcher, so the other devices are idle. Use `core run SCRIPT`"
         answers.append(core.Decline("cluster", reason, warn=True))

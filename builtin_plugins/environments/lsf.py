@@ -5,10 +5,10 @@ from __future__ import annotations
 import socket
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import core
-from builtin_plugins.environments.launched import Scheduled, inner_launcher
+from builtin_plugins.environments.hostlist import read_hosts
+from builtin_plugins.environments.launched import Scheduled, inner_launcher, stop_at_sign
 from builtin_plugins.environments.variables import Variables
 
 _RANK, _SIZE = "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"
@@ -19,10 +19,7 @@ def job_hosts(variables: Variables, ranks: int | None = None) -> list[str]:
     """With `ranks`, without a launch node: a first host with one slot, which the ranks do not need."""
     slots: dict[str, int] = {}
     if name := variables.first("LSB_DJOB_RANKFILE", "LSB_DJOB_HOSTFILE"):
-        try:
-            words = Path(variables.text(name) or "").read_text("utf-8-sig").split()
-        except (OSError, ValueError) as error:
-            raise core.CoreError(f"{name}={variables.text(name)} cannot be read ({error}). Set MASTER_ADDR.") from None
+        words = read_hosts(variables, name)
     elif text := variables.text("LSB_MCPU_HOSTS"):
         words, counts = [], text.split()[1::2]
         if len(text.split()) % 2 or not all(each.isascii() and each.isdigit() and len(each) < 10 for each in counts):
@@ -47,14 +44,17 @@ class Lsf(Scheduled):
         self.local_world_size = self.world_size if len(hosts) == 1 else self.local_rank + 1
         if variables.text(_LOCAL_SIZE):
             self.local_world_size = variables.rank(_LOCAL_RANK, _LOCAL_SIZE)[1]
-        job, step = variables.number("LSB_JOBID"), variables.text("PMIX_NAMESPACE") or ""
+        job = variables.number("LSB_JOBID")  # the elements of an array share it
+        step = ".".join(variables.text(name) or "" for name in ("LSB_JOBINDEX", "PMIX_NAMESPACE"))
         self.meet_at(variables, hosts, socket.gethostname(), f"{job}.{step}", job * 101 + zlib.crc32(step.encode()))
 
 
 @core.hookimpl
-def detect_environment(environ: Mapping[str, str]) -> core.Offer | core.Decline:
+def detect_environment(config: core.Config, environ: Mapping[str, str]) -> core.Offer | core.Decline:
     variables = Variables(environ)
     if not (found := variables.first(_SIZE, _RANK)):
+        if (task := variables.text("LSF_PM_TASKID")) not in (None, "0", "1"):  # blaunch counts its tasks from 1
+            return stop_at_sign("lsf", f"LSF_PM_TASKID={task}", config)
         return core.Decline("lsf", f"{_SIZE} is not set")
     if inner := inner_launcher(variables, _RANK, _SIZE):
         return core.Decline("lsf", inner)

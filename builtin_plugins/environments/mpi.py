@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import core
+from builtin_plugins.environments import flux, lsf, pbs, sagemaker, skypilot
 from builtin_plugins.environments.hostlist import expand_hosts
-from builtin_plugins.environments.launched import Scheduled, inner_launcher, this_host
-from builtin_plugins.environments.lsf import job_hosts
+from builtin_plugins.environments.launched import Scheduled, inner_launcher, stop_at_sign
 from builtin_plugins.environments.variables import Variables
 
 # The rank and the size, and the same for this machine.
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+# Slurm, Flux and PALS set PMI_SIZE as well, and their own environments judge it.
+_OTHER_PMI = ("SLURM_STEP_NUM_TASKS", "FLUX_TASK_RANK", "PALS_RANKID")
 
 
 class Mpi(Scheduled):
@@ -29,7 +31,8 @@ class Mpi(Scheduled):
         variables.at_most(names[3], names[1])
         one_machine = self.local_world_size == self.world_size
         hosts = [] if one_machine else _hosts(variables)
-        self.meet_at(variables, hosts, this_host(variables), _job(variables, one_machine))
+        # Not SLURMD_NODENAME: MPICH hands every rank the batch script's.
+        self.meet_at(variables, hosts, socket.gethostname(), _job(variables, one_machine))
         if self.main_address is None:
             raise core.CoreError(
                 "mpirun has started ranks on several machines, and does not say where rank 0 is. Name that host with "
@@ -39,9 +42,15 @@ class Mpi(Scheduled):
 
 def _hosts(variables: Variables) -> list[str]:
     """List the hosts of the scheduler's job that mpirun runs in."""
+    if variables.text("FLUX_URI") and not variables.address():  # Flux may run inside any of the others
+        return flux.job_hosts(variables)
     if text := variables.text("SLURM_JOB_NODELIST"):
         return expand_hosts("SLURM_JOB_NODELIST", text)
-    return [] if variables.address() else job_hosts(variables)
+    if variables.address():
+        return []
+    if name := variables.first("AZ_BATCHAI_MPI_MASTER_NODE", "AZ_BATCH_MASTER_NODE"):  # Azure's; the second has a port
+        return [(variables.text(name) or "").partition(":")[0]]
+    return next(filter(None, (each.job_hosts(variables) for each in (lsf, pbs, sagemaker, skypilot))), [])
 
 
 def _job(variables: Variables, one_machine: bool) -> str:
@@ -58,21 +67,23 @@ def _job(variables: Variables, one_machine: bool) -> str:
                 return str(proxy)
             words = Path(f"/proc/{proxy}/cmdline").read_text().split("\0")
             return words[words.index("--control-port") + 1]  # where its mpirun listens
-    return variables.text(variables.first("SLURM_JOB_ID", "LSB_JOBID") or "") or ""
+    return variables.text(variables.first("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID") or "") or ""
 
 
 @core.hookimpl
-def detect_environment(environ: Mapping[str, str]) -> core.Offer | core.Decline:
+def detect_environment(config: core.Config, environ: Mapping[str, str]) -> core.Offer | core.Decline:
     variables = Variables(environ)
     if variables.first(*_OPEN_MPI[:2]):
         names = _OPEN_MPI
-    # `srun --mpi=pmi2` sets the first two as well.
-    elif variables.first(*_HYDRA[2:]) or (variables.first(*_HYDRA) and not variables.text("SLURM_STEP_NUM_TASKS")):
+    elif variables.first(*_HYDRA[2:]):
         names = _HYDRA
+    elif (size := variables.text("PMI_SIZE")) not in (None, "1") and not variables.first(*_OTHER_PMI):
+        return stop_at_sign("mpi", f"PMI_SIZE={size}", config)
     else:
         return core.Decline("mpi", f"neither {_OPEN_MPI[1]} nor {_HYDRA[3]} is set")
-    if variables.text("JSM_NAMESPACE_SIZE") == variables.text(names[1]) is not None:
-        return core.Decline("mpi", "jsrun has set MPI's variables")
+    for launcher, name in (("jsrun", "JSM_NAMESPACE_SIZE"), ("Flux", "FLUX_JOB_SIZE")):
+        if variables.text(name) == variables.text(names[1]) is not None:
+            return core.Decline("mpi", f"{launcher} has started these ranks")
     if inner := inner_launcher(variables, *names[:2]):
         return core.Decline("mpi", inner)
     return core.Offer("mpi", 60, lambda: Mpi(variables, names), f"{variables.first(*names)} is set")

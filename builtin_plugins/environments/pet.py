@@ -5,41 +5,30 @@ Kubeflow sets them. A PyTorchJob sets RANK and WORLD_SIZE too, of which the firs
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import core
-from builtin_plugins.environments.launched import Launched, decline_alone, process_group
+from builtin_plugins.environments.launched import OnePerMachine, decline_alone, process_group
 from builtin_plugins.environments.variables import Variables
 
-_RANK, _SIZE = "PET_NODE_RANK", "PET_NNODES"
+_RANK, _SIZE, _PROCESSES = "PET_NODE_RANK", "PET_NNODES", "PET_NPROC_PER_NODE"
 
 
-class Pet(Launched):
-    may_bind_devices = False
-
+class Pet(OnePerMachine):
     def __init__(self, variables: Variables, accelerator: core.Accelerator) -> None:
         address, port = (
             variables.first(f"PET_{name}", name) or f"PET_{name}" for name in ("MASTER_ADDR", "MASTER_PORT")
         )
         variables.number(_SIZE, least=1)
         variables.require(rank := variables.first(_RANK, "RANK") or _RANK, address, because=_SIZE)
-        self.global_rank, self.world_size = variables.rank(rank, _SIZE)
-        self.node_rank, self.job_id = self.global_rank, variables.text("PET_RDZV_ID") or ""
+        super().__init__(accelerator, *variables.rank(rank, _SIZE))
+        self.job_id = variables.text("PET_RDZV_ID") or ""
         self.main_address = (variables.text(address) or "").strip("[]")
         self.main_port = variables.number(port, 1, 65535) if variables.text(port) else 29500
-        self._accelerator, self._asked = accelerator, variables.text("PET_NPROC_PER_NODE") or ""
+        self._asked = variables.text(_PROCESSES) or ""
 
-    def locate(self, hosts: Sequence[str]) -> None:
-        """Warn of idle devices. Only a rank comes here, never a launcher."""
-        devices = int(self._asked) if self._asked.isdecimal() else len(self._accelerator.select_devices(None))
-        if self.global_rank == 0 and devices > 1:
-            warnings.warn(
-                f"Each machine has {devices} devices and one rank, so the others are idle. Start `core run SCRIPT` on "
-                "each in place of `python SCRIPT`.",
-                core.CoreWarning,
-                stacklevel=2,
-            )
+    def count_devices(self) -> int:
+        return int(self._asked) if self._asked.isdecimal() else super().count_devices()
 
 
 @core.hookimpl
@@ -47,10 +36,14 @@ def detect_environment(
     config: core.Config, environ: Mapping[str, str], accelerator: core.Accelerator
 ) -> core.Offer | core.Decline:
     variables = Variables(environ)
-    if (nodes := variables.text(_SIZE)) in (None, "1", "1:1"):
-        return core.Decline("pet", f"{_SIZE} is {nodes or 'not set'}")
+    if not (nodes := variables.text(_SIZE)):
+        return core.Decline("pet", f"{_SIZE} is not set")
     if variables.text("LOCAL_RANK") or process_group():
         return core.Decline("pet", "a launcher on this machine has started this process")
+    if nodes in ("1", "1:1"):
+        if (size := variables.text("WORLD_SIZE")) and size == variables.text(_PROCESSES):
+            return core.Offer("pet", 30, core.Environment, "WORLD_SIZE counts the processes that one pod is to start")
+        return core.Decline("pet", f"{_SIZE} is {nodes}")
     if ":" in nodes or (variables.text("PET_RDZV_ENDPOINT") and not variables.text(_RANK)):
         cure = "Start it with `core run SCRIPT`, which reads PET_RDZV_ENDPOINT"
         return decline_alone(

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import subprocess
 from collections.abc import Mapping
 
 import core
 from builtin_plugins.environments.hostlist import expand_counts, expand_hosts
-from builtin_plugins.environments.launched import Scheduled, inner_launcher, this_host
+from builtin_plugins.environments.launched import Scheduled, inner_launcher
 from builtin_plugins.environments.variables import Variables
 
 _RANK, _SIZE, _STEP = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"
 _HOSTS, _COUNTS = "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"
-_NO_REAL_STEP = 0xFFFFFFF0  # from here on: the batch script, and salloc's own shell
+# The ids of salloc's own shell, the batch script and adopted logins. Slurm prints them with a sign or without.
+_NO_REAL_STEPS = {str(step + offset) for step in (-6, -5, -4) for offset in (0, 2**32)}
 
 
 class Slurm(Scheduled):
@@ -34,8 +36,9 @@ class Slurm(Scheduled):
         self.local_world_size = counts[self.node_rank]
         self.local_rank = variables.number("SLURM_LOCALID", most=self.local_world_size - 1)
         job, step = variables.number("SLURM_JOB_ID"), variables.number(_STEP)
+        here = variables.text("SLURMD_NODENAME") or socket.gethostname()
         # Jobs and steps that run at one time have near numbers, and so get different ports.
-        self.meet_at(variables, hosts, this_host(variables), f"{job}.{step}", job * 101 + step)
+        self.meet_at(variables, hosts, here, f"{job}.{step}", job * 101 + step)
 
     def cancel(self) -> None:
         """End this step. srun would wait for ever for a task that is stopped."""
@@ -45,7 +48,7 @@ class Slurm(Scheduled):
 
 def _is_shell(variables: Variables) -> bool:
     """Whether this process was typed into the shell of `salloc` or `srun --pty`, whose other tasks stay idle."""
-    if (step := variables.text(_STEP) or "").isdecimal() and _NO_REAL_STEP <= float(step) < 2**32:
+    if variables.text(_STEP) in _NO_REAL_STEPS:
         return True
     if not variables.text("SLURM_PTY_PORT") or variables.text("SLURM_TASK_PID") == str(os.getpid()):
         return False
@@ -56,10 +59,20 @@ def _is_shell(variables: Variables) -> bool:
     return True
 
 
+def _is_batch_script(variables: Variables) -> bool:
+    """Whether this process is part of a batch script. One that a task has submitted inherits that step's variables."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+        daemon = psutil.Process(int(variables.text("SLURM_TASK_PID") or "")).parent()
+        return daemon is not None and ".batch]" in " ".join(daemon.cmdline())  # slurmstepd: [JOB.batch]
+    return False
+
+
 @core.hookimpl
 def detect_environment(environ: Mapping[str, str]) -> core.Offer | core.Decline:
     variables = Variables(environ)
-    if variables.text(_SIZE) and not _is_shell(variables):
+    if variables.text(_SIZE) and not _is_shell(variables) and not _is_batch_script(variables):
         if inner := inner_launcher(variables, _RANK, _SIZE):
             return core.Decline("slurm", inner)
         return core.Offer("slurm", 50, lambda: Slurm(variables), f"srun started {variables.text(_SIZE)} task(s)")

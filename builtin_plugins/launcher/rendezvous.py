@@ -176,7 +176,9 @@ def choose_rendezvous(job: core.Job, strategy: core.Strategy) -> OneMachine:
     outer, timeout = strategy.environment, strategy.config.timeout
     launchers = outer.world_size if outer.creates_processes_externally else 1
     nodes = job.nodes or (launchers, launchers)
-    crowded = outer.local_world_size > 1 and "local_world_size" not in outer.unknown
+    crowded = (outer.local_world_size > 1 and "local_world_size" not in outer.unknown) or (
+        outer.local_rank > 0 and "local_rank" not in outer.unknown
+    )
     if launchers > 1 and crowded and len(strategy.accelerator.select_devices(None)) > 1:
         raise core.CoreError(
             f"{outer.name} has started core run {outer.local_world_size} times on this machine, and each would use the "

@@ -81,6 +81,24 @@ def test_in_one_batch_job_python_runs_alone_and_two_steps_do_not_meet(login, whe
     assert places((tmp_path / "out").read_text()) == ["local 0/1 n1 0.0", *ranks]
 
 
+def batch_places(login, folder, submit, command):
+    """Submit a batch job, and wait for its command. `sbatch --wait` would ask only twice a minute."""
+    login.run(*submit.split(), "-o", "out", "--wrap", f"{command}; touch done", cwd=folder)
+    wait_until((folder / "done").exists, 120)
+    return places((folder / "out").read_text())
+
+
+def test_a_batch_script_is_no_task_of_the_step_that_submitted_it(login, where, tmp_path):
+    first = write(tmp_path / "first.sh", '[ "$SLURM_PROCID" = 1 ] || "$@"')
+    submit = f"srun -N 2 -n 2 sh {first} sbatch -N 1 -n 1 -w n1"
+    assert batch_places(login, tmp_path, submit, f"python {where}") == ["local 0/1 n1 0.0"]
+
+
+def test_mpich_hands_on_the_batch_scripts_variables_and_its_ranks_still_meet(login, where, tmp_path):
+    found = batch_places(login, tmp_path, "sbatch -N 2 -n 2", f"mpirun.mpich -iface eth0 python {where}")
+    assert found == ["mpi 0/2 n1 0.0", "mpi 1/2 n2 1.0"]
+
+
 def test_in_an_interactive_shell_python_runs_alone_and_srun_does_not(login, where):
     ours, theirs = pty.openpty()
     typed = f'[ "$SLURM_PROCID" = 1 ] || (python {where}; srun --overlap -n 2 python {where})'

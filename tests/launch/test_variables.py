@@ -1,14 +1,19 @@
 """No launcher's variables are ignored in silence."""
 
+import json
+import os
 import re
 import socket
+import uuid
 
 import pytest
+from launchers import fake_flux, write_apinfo
 from support import finish, free_port, run, start, told, write
 
 import core
 
 SUM = "import core\nwith core.Runtime(timeout=60) as rt: print('rank', rt.global_rank, 'of', rt.all_reduce(1))"
+HOSTS = ["127.0.0.1", "127.0.0.2"]  # two machines, both on loopback
 
 
 def pods(tmp_path, command, *variables):
@@ -27,6 +32,91 @@ def test_two_pods_with_kubeflows_variables_form_one_job(tmp_path, command, more,
     ranks, error = pods(tmp_path, command, *(shared | each for each in own))
     assert ranks == [f"{rank} of {size}" for rank in range(size)]
     assert "the others are idle" in error if command == "python" else error == ""
+
+
+def test_the_only_pod_of_a_pytorchjob_starts_the_processes_that_world_size_counts(tmp_path):
+    pod = {"PET_NNODES": 1, "PET_NPROC_PER_NODE": 2, "PET_NODE_RANK": 0, "RANK": 0, "WORLD_SIZE": 2}
+    pod |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "CORE_TIMEOUT": 60}
+    assert pods(tmp_path, "core run", pod) == (["0 of 2", "1 of 2"], "")
+    ranks, error = pods(tmp_path, "python", pod)
+    assert (ranks, "the other devices are idle" in error) == (["0 of 1"], True)
+
+
+def flux(folder, job):
+    fake_flux(folder, "echo '127.0.0.[1-2]'")
+    shared = {
+        "FLUX_JOB_ID": f"ƒ{job}",
+        "FLUX_JOB_SIZE": 2,
+        "FLUX_JOB_NNODES": 2,
+        "FLUX_TASK_LOCAL_ID": 0,
+        "PMI_SIZE": 2,
+    }
+    shared |= {"FLUX_URI": f"local://{folder}", "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    return [shared | {"FLUX_TASK_RANK": rank, "PMI_RANK": rank} for rank in range(2)]
+
+
+def pals(folder, job):
+    shared = {"PALS_APID": job, "PALS_APINFO": write_apinfo(folder, HOSTS, [0, 1]), "PALS_LOCAL_RANKID": 0}
+    return [shared | {"PALS_RANKID": rank, "PALS_NODEID": rank, "PMIX_RANK": rank} for rank in range(2)]
+
+
+def pals_with_pmi(folder, job):
+    shared = {"PALS_APID": job, "PBS_NODEFILE": write(folder / "nodes", "\n".join(HOSTS)), "PMI_SIZE": 2}
+    shared |= {"PMI_LOCAL_RANK": 0, "PMI_LOCAL_SIZE": 1}
+    return [shared | {"PALS_RANKID": rank, "PMI_RANK": rank} for rank in range(2)]
+
+
+def indexed_job(folder, job):
+    shared = {"NNODES": 2, "MASTER_ADDR": HOSTS[0], "MASTER_PORT": free_port()}
+    return [shared | {"JOB_COMPLETION_INDEX": index} for index in range(2)]
+
+
+def jobset(folder, job):
+    shared = indexed_job(folder, job)[0] | {"JOBSET_REPLICAS": 2}
+    return [shared | {"JOBSET_JOB_INDEX": index} for index in range(2)]
+
+
+def sagemaker(folder, job):
+    return [{"TRAINING_JOB_NAME": job, "SM_HOSTS": json.dumps(HOSTS), "SM_CURRENT_HOST": host} for host in HOSTS]
+
+
+def sagemaker_without_its_toolkit(folder, job):
+    for host in HOSTS:
+        write(folder / host / "input/config/resourceconfig.json", json.dumps({"hosts": HOSTS, "current_host": host}))
+    return [{"TRAINING_JOB_NAME": job, "SAGEMAKER_BASE_DIR": folder / host} for host in HOSTS]
+
+
+def skypilot(folder, job):
+    shared = {"SKYPILOT_TASK_ID": job, "SKYPILOT_NODE_IPS": "\n".join(HOSTS), "SKYPILOT_NUM_NODES": 2}
+    return [shared | {"SKYPILOT_NODE_RANK": rank} for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"),
+    [
+        *(
+            (each, command)
+            for each in (flux, pals, indexed_job, sagemaker, skypilot)
+            for command in ("python", "core run")
+        ),
+        *((each, "python") for each in (pals_with_pmi, jobset, sagemaker_without_its_toolkit)),
+    ],
+)
+def test_two_processes_form_one_job_from_their_launchers_variables(tmp_path, launcher, command):
+    assert pods(tmp_path, command, *launcher(tmp_path, uuid.uuid4().hex)) == (["0 of 2", "1 of 2"], "")
+
+
+def test_the_launchers_own_flags_join_pods_that_nothing_else_would(tmp_path):
+    command = f"core run --nodes 2 --rendezvous 127.0.0.1:{free_port()}"
+    assert pods(tmp_path, command, *({"JOB_COMPLETION_INDEX": index} for index in range(2))) == (
+        ["0 of 2", "1 of 2"],
+        "",
+    )
+
+
+def test_a_machine_that_is_told_to_train_alone_uses_all_its_devices(tmp_path):
+    node = skypilot(tmp_path, "job")[1] | {"CORE_ENVIRONMENT": "local"}
+    assert pods(tmp_path, "core run --devices 2", node) == (["0 of 2", "1 of 2"], "")
 
 
 def test_elastic_pods_meet_at_the_endpoint(tmp_path):
