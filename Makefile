@@ -17,7 +17,7 @@ demo: .venv-demo/.ready
 test: test-cpu test-xla
 
 # All that needs no GPU.
-test-all: test test-cluster test-stores test-slow test-versions
+test-all: test test-cluster test-stores test-devices test-slow test-versions
 
 test-slow: .venv/.ready .venv-xla/.ready $(WEED)
 	tests/cluster/install.sh

@@ -49,7 +49,7 @@ def test_one_process_on_each_host_is_told_to_use_core_run(hosts, pod, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "name"),
-    [("-n 4 python", "slurm"), pytest.param("--ntasks-per-node 1 core run", "torchrun", marks=slow)],
+    [("--ntasks-per-node 2 python", "slurm"), pytest.param("--ntasks-per-node 1 core run", "torchrun", marks=slow)],
 )
 def test_under_slurm_the_ranks_own_hosts_form_the_slice(login, pod, tmp_path, words, name):
     variables = {key: pod[0][key] for key in ("PYTHONPATH", "CORE_DISABLE_PLUGINS")} | {"TORCH_TPU_TOPOLOGY": "2x2x1"}

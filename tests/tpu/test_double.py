@@ -10,7 +10,7 @@ from installs import Venv, commit_copy
 from support import DIGITS, ROOT, by_hand, run, write
 from tpus import V6E, V7, tpu_host
 
-slow = pytest.mark.slow
+slow, pytestmark = pytest.mark.slow, pytest.mark.cold  # torch loads a back end when it is imported
 STRATEGIES = ["ddp", "fsdp"]
 
 
@@ -122,7 +122,6 @@ def test_the_double_keeps_torchtpus_rules(two, line, variables, words):
 
 
 @slow
-@pytest.mark.cold
 @pytest.mark.parametrize("source", ["path", "git"])
 def test_installed_on_a_machine_without_a_tpu_it_declines_and_loads_nothing(tmp_path, source):
     commit_copy(ROOT, clone := tmp_path / "clone")
