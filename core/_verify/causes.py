@@ -143,6 +143,7 @@ _TOKEN_MEAN = (
     "different numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other "
     "has to gather them first."
 )
+_FEWER_BITS = "But first take out any setting that lets the device multiply float32 with fewer bits, such as TF32."
 _PLAN = (
     "The plan splits a layer whose parts the model's code then takes for the whole, as with a fused projection. Leave "
     "that layer out of the plan, or use 'column' and 'row' in place of torch's styles."
@@ -151,7 +152,8 @@ _PLAN = (
 
 def _kernel(run: Run) -> str:
     alone = " With --devices 1 you can rule out the ranks." if run["ranks"] > 1 else ""
-    return f"A kernel of the device {run['accelerator']!r} is likely wrong: tell its plugin's authors.{alone}"
+    cause = f"A kernel of the device {run['accelerator']!r} is likely wrong: tell its plugin's authors.{alone}"
+    return f"{cause} {_FEWER_BITS}" if run["precision"] == "32" else cause
 
 
 def _of_forward(run: Run, module: str, has_loader: bool) -> str:

@@ -33,7 +33,7 @@ def answer(library, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
         if visible is None:
             monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-        return plugins_cuda.create_accelerator()
+        return plugins_cuda.create_accelerator(core.Config())
 
     return ask
 
@@ -111,6 +111,17 @@ def test_the_device_of_the_second_local_rank(answer, gpus, devices, binds, index
             strategy.device_indices()
     else:
         assert strategy.device_indices() == (index,)
+
+
+def test_nccls_errors_are_explained_and_no_others(answer):
+    hidden = "NCCL error: unhandled cuda error\nLast error:\nCuda failure 101 'invalid device ordinal'"
+    one, two = answer("80").build(), answer("80 80").build()
+    assert "--gpus-per-node" in str(one.explain(torch.distributed.DistBackendError(hidden)))
+    assert two.explain(torch.distributed.DistBackendError(hidden)) is None
+    for text in ("NCCL error: remote process exited or there was a network error", "ncclRemoteError: A call failed"):
+        assert isinstance(two.explain(torch.distributed.DistBackendError(text)), core.LostPeerError)
+        assert two.explain(RuntimeError(text)) is None
+    assert one.explain(RuntimeError("CUDA error: invalid device ordinal")) is None  # the script's own `cuda:1`
 
 
 def test_dp_is_chosen_only_by_name_and_drives_all_its_devices(answer):

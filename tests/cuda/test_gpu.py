@@ -187,3 +187,31 @@ def test_batches_that_are_copied_ahead_arrive_whole():
         return torch.cat(found).tolist()
 
     assert core.launch(sums, accelerator="cuda", devices=1) == [list(range(64))]
+
+
+def test_convolutions_at_32_keep_all_their_bits():
+    def error(rt):
+        layer, x = nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
+        expected = layer(x)
+        return ((rt.prepare(layer)(x).cpu() - expected).norm() / expected.norm()).item()
+
+    assert core.launch(error, accelerator="cuda", devices=1)[0] < 2e-5
+
+
+def test_batches_that_cannot_be_pinned_arrive():
+    def sums(rt):
+        on_device = DataLoader(torch.ones(4, 3, device=rt.device), 2)
+        expanded = DataLoader(range(4), 2, num_workers=1, collate_fn=lambda rows: torch.ones(3).expand(len(rows), 3))
+        return [batch.sum().item() for loader in rt.prepare(on_device, expanded) for batch in loader]
+
+    assert core.launch(sums, accelerator="cuda", devices=1) == [[6] * 4]
+
+
+def test_recurrent_dropout_is_the_cpus_in_exact_mode():
+    def output(rt):
+        torch.manual_seed(0)
+        layer, x = nn.LSTM(4, 5, 3, dropout=0.4, batch_first=True), torch.randn(2, 7, 4)
+        return rt.prepare(layer)(x)[0].detach().cpu()
+
+    outputs = [core.launch(output, accelerator=name, devices=1, exact=True, seed=0) for name in ("cuda", "cpu")]
+    assert_same(*outputs, atol=1e-5)

@@ -12,7 +12,7 @@ from plugins_cuda.dp import Dp
 
 
 @core.hookimpl
-def create_accelerator() -> core.Offer | core.Decline:
+def create_accelerator(config: core.Config) -> core.Offer | core.Decline:
     try:
         driver = cards.ask_driver()
     except cards.NoDriver as error:
@@ -32,7 +32,7 @@ def create_accelerator() -> core.Offer | core.Decline:
         return core.Offer("cuda", 50, lambda: _refuse(reason), reason)
     if problem := _problem_of_torch(driver, visible):
         return core.Decline("cuda", problem, warn=True)
-    return core.Offer("cuda", 50, lambda: Cuda(visible), f"{len(visible)} GPU(s): {visible[0].name}")
+    return core.Offer("cuda", 50, lambda: Cuda(visible, config), f"{len(visible)} GPU(s): {visible[0].name}")
 
 
 def _refuse(reason: str) -> NoReturn:

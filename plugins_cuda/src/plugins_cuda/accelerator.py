@@ -1,4 +1,4 @@
-"""The `cuda` accelerator. Binding, memory figures, random state and teardown are the contract's defaults."""
+"""The `cuda` accelerator. Binding, memory figures and random state are the contract's defaults."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import core
+from plugins_cuda import tf32
 from plugins_cuda.cards import Card
 from plugins_cuda.compat import architecture_flags
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 _NATIVE_BF16 = (8, 0)
+_LOST_PEER = re.compile("remote process exited|ncclRemoteError")
 
 
 def built_for() -> list[str]:
@@ -68,10 +70,13 @@ class Cuda(core.Accelerator):
     fork_safe = True
     pin_memory = True
 
-    def __init__(self, cards: Sequence[Card]) -> None:
-        self.cards = cards
+    def __init__(self, cards: Sequence[Card], config: core.Config | None = None) -> None:
+        self.cards, self._config = cards, config or core.Config()
         has_bf16 = any(card.capability >= _NATIVE_BF16 for card in cards)
         self.precisions = ("32", "64", "16-mixed", "16-true", *(("bf16-mixed", "bf16-true") if has_bf16 else ()))
+
+    def option_names(self) -> Collection[str]:
+        return ("tf32",)
 
     def device_count(self) -> int:
         return len(self.cards)
@@ -96,6 +101,8 @@ class Cuda(core.Accelerator):
     def setup(self, device: torch.device, environment: core.Environment) -> None:
         import torch
 
+        if not isinstance(keeps_tf32 := self._config.options.get(self.name, {}).get("tf32", False), bool):
+            raise core.CoreError(f"The option tf32={keeps_tf32!r} of {self.name!r} is not valid. Give True or False.")
         try:
             super().setup(device, environment)
         except RuntimeError as error:
@@ -106,6 +113,25 @@ class Cuda(core.Accelerator):
         name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
         if problem := missing_kernels(name, capability, built_for()):
             raise core.CoreError(f"{device} cannot be used: {problem}.")
+        if self._config.precision == "32" and not keeps_tf32:
+            tf32.turn_off(self)
+
+    def teardown(self, device: torch.device) -> None:
+        tf32.release(self)
+        super().teardown(device)
+
+    def explain(self, error: Exception) -> core.CoreError | None:
+        import torch.distributed as dist
+
+        text = str(error) if dist.is_available() and isinstance(error, dist.DistError) else ""
+        if "invalid device ordinal" in text and len(self.cards) == 1:
+            return core.CoreError(
+                "NCCL has failed with 'invalid device ordinal'. This rank sees one GPU, and NCCL likely tried to reach "
+                "another of this machine that is hidden from it. Let every rank see all of the job's GPUs on its "
+                "machine: under Slurm, give --gpus-per-node=N with --ntasks-per-node=N, in place of --gpus-per-task "
+                "and --gpu-bind."
+            )
+        return core.LostPeerError(text) if _LOST_PEER.search(text) else super().explain(error)
 
     def transfer(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device, non_blocking=tensor.is_cpu)
