@@ -15,6 +15,7 @@ from core._contracts.errors import CoreError
 from core._data.augmentation import BySample, Placed
 from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.order import Order, Share, Step
+from core._data.pinning import pin_batches, unwrapped
 from core._data.progress import Reading
 from core._data.workers import Seeded, variant
 from core._distributed.communicator import Communicator
@@ -90,7 +91,8 @@ class IndexedReader:
         inner = variant(self._loader, **{role: feed}, generator=torch.Generator().manual_seed(seed))
         if self._is_exact:
             vars(inner).update(dataset=BySample(inner.dataset), collate_fn=self._collate())
-        inner.pin_memory |= self._accelerator.pin_memory
+        if self._accelerator.pin_memory:
+            pin_batches(inner)
         return inner, feed
 
     def read(self, seed: int, reading: Reading) -> Iterator[Batch]:
@@ -126,9 +128,8 @@ class IndexedReader:
                 if not asked:
                     raise self._miscount()
                 step = asked.popleft()
-                yield Batch(
-                    content, step.sizes, step.end, step.digest, None if step.lengths or self._is_own else step.end
-                )
+                samples = None if step.lengths or self._is_own else step.end
+                yield Batch(unwrapped(content), step.sizes, step.end, step.digest, samples)
             if asked:
                 raise self._miscount()
         finally:

@@ -25,6 +25,7 @@ from core._contracts.errors import CoreError, warn
 from core._data.batches import Batch, Collate, Shard, in_step
 from core._data.chunks import Chunker, Place, has_state, in_turns, places_in
 from core._data.order import Share
+from core._data.pinning import pin_batches, unwrapped
 from core._data.progress import Reading
 from core._data.workers import variant
 from core._distributed.communicator import Communicator
@@ -131,7 +132,8 @@ class StreamReader:
             generator=torch.Generator().manual_seed(seed),
             persistent_workers=False,
         )
-        inner.pin_memory |= self._comm.strategy.accelerator.pin_memory
+        if self._comm.strategy.accelerator.pin_memory:
+            pin_batches(inner)
         chunks = _iterate(inner) if inner.num_workers else drawn_apart(_started(inner, chunker), seed)
         chunks = self._checked(chunks, [each["until"] if "marks" in each else 0 for each in places], reading)
         # Without a state, formats 1 and 2 do not say whose turn it is. The last turn was of one that has read most.
@@ -210,7 +212,7 @@ def _iterate(loader: data.DataLoader[Any]) -> Iterator[Any]:
     """Start torch's own iterator. What a subclass does to the batches would be done to our chunks of them."""
     if not isinstance(chunks := iter(loader), compat.LoaderIterator):
         raise _iterates_by_itself(loader)
-    return chunks
+    return map(unwrapped, chunks)
 
 
 def _iterates_by_itself(loader: data.DataLoader[Any]) -> CoreError:
