@@ -17,7 +17,6 @@ from core._checkpoint.parts import Parts
 from core._checkpoint.tensors import Stored
 from core._checkpoint.weights import materialise
 from core._contracts.errors import CoreError
-from core._distributed.shards import Shards
 from core._model.placement import KERNEL_OPTIONS, parameters_of
 from core._model.view import unwrap
 from core._training.unused import restore
@@ -37,17 +36,17 @@ def _made(tree: Any) -> Any:
     return map_tree(lambda leaf: leaf.make() if isinstance(leaf, _Later) else leaf, tree)
 
 
-def _beside(parameter: Tensor, value: Any, dtype: torch.dtype | None, shards: Shards) -> Any:
+def _beside(parameter: Tensor, value: Any, dtype: torch.dtype | None, parts: Parts) -> Any:
     """Plan to put a stored tensor on the parameter's device, sharded as that is."""
     if not isinstance(value, Stored):
         return value.to(parameter.device, dtype) if isinstance(value, Tensor) else value
     dtype, alike = dtype or value.dtype, value.shape == tuple(parameter.shape)
-    pieces = value.read(parameter if alike else None, shards)
+    pieces = value.read(parameter if alike else None, parts.models.shards)
 
     def make() -> Tensor:
-        like = parameter.detach()
-        tensor = torch.empty_like(like, dtype=dtype) if alike else like.new_empty(value.shape, dtype=dtype)
-        return pieces.copy_to(tensor)
+        if alike:
+            return pieces.new_like(parameter, dtype, parts.comm.strategy)
+        return pieces.copy_to(parameter.detach().new_empty(value.shape, dtype=dtype))
 
     return _Later(make)
 
@@ -111,7 +110,7 @@ class Optimizers:
         if owner is None or tree.shape != tuple(owner.shape):
             owner = self.sharded_like(tree, (each for group in groups for each in group))
         if owner is not None and owner.dim():
-            return _beside(owner, tree, None, self._shards).make()
+            return _beside(owner, tree, None, self._parts).make()
         return tree.whole().to(self._parts.comm.device if tree.on_device else "cpu")
 
     def sharded_like(self, stored: Stored, parameters: Iterable[Tensor]) -> Tensor | None:
@@ -173,7 +172,7 @@ class Optimizers:
             if isinstance(value, Stored) and (key == "step" or (not value.shape and parameter.dim())):
                 on_device = group.get("fused") or group.get("capturable") or (value.on_device and key != "step")
                 return value.whole().to(parameter.device if on_device else "cpu")
-            return _beside(parameter, value, parameter.dtype if value.dtype == dtype else None, self._shards)
+            return _beside(parameter, value, parameter.dtype if value.dtype == dtype else None, self._parts)
 
         return map_tree(place, tree)
 
@@ -185,9 +184,9 @@ class Optimizers:
         With `is_local` they are this rank's own, and not reduced.
         """
         pairs = sorted(zip(order, parameters_of(optimizer), strict=True), key=lambda each: each[0])
-        parameters, shards = [each for _, each in pairs], self._shards
+        parameters, parts = [each for _, each in pairs], self._parts
         later = {
-            part: {at: _beside(parameters[at], each, parameters[at].dtype, shards) for at, each in stored[part].items()}
+            part: {at: _beside(parameters[at], each, parameters[at].dtype, parts) for at, each in stored[part].items()}
             for part in ("gradients", "base")
             if stored
         }
@@ -196,7 +195,7 @@ class Optimizers:
             self._parts.training.optimizers.register(optimizer)
             for parameter in parameters:  # before their successors are made
                 parameter.grad = None
-            restore(self._parts.gradients, parameters, stored and {**stored, **_made(later)}, shards, is_local)
+            restore(parts.gradients, parameters, stored and {**stored, **_made(later)}, self._shards, is_local)
 
         return load
 

@@ -23,6 +23,7 @@ from core._checkpoint.manifests import Content, Damaged
 from core._checkpoint.optimizers import Optimizers, averaged, by_position, groups_of, is_divided
 from core._checkpoint.parts import Parts
 from core._checkpoint.reader import malformed
+from core._checkpoint.tensors import is_compiler_placed
 from core._checkpoint.transfers import Fetcher
 from core._checkpoint.values import decode, tensor_keys
 from core._checkpoint.weights import Matching, materialise, plan_weights, weights_of
@@ -146,7 +147,11 @@ class Restoring:
             if file and (misfit := description.misfit(self._text_of)):
                 self._matching.require(misfit, "Build the model as it was when it was saved.")
         skipped = {key: list[float]() for key in optional}
-        self._steps.append(plan_weights(name, model, weights, self._shards, self._matching, skipped))
+        self._plan_weights(name, weights, skipped)
+
+    def _plan_weights(self, name: str, weights: Mapping[str, Any], skipped: Mapping[str, list[float]]) -> None:
+        model, strategy = self.state[name], self._comm.strategy
+        self._steps.append(plan_weights(name, model, weights, self._shards, strategy, self._matching, skipped))
 
     def _text_of(self, name: str) -> str | None:
         with self._store.explaining(), suppress(FileNotFoundError):
@@ -160,8 +165,9 @@ class Restoring:
         stored = self._reader.find(key, on_device)
         if stored.was_sharded and self._shards.in_use and not isinstance(like, Tensor):
             like = Optimizers(self._parts).sharded_like(stored, self._parts.models.parameters())
-        if isinstance(like, Tensor) and self._shards.is_sharded(like) and tuple(like.shape) == stored.shape:
-            return stored.read(like, self._shards).copy_to(torch.empty_like(like.detach(), dtype=stored.dtype))
+        strategy, is_alike = self._comm.strategy, isinstance(like, Tensor) and tuple(like.shape) == stored.shape
+        if is_alike and (self._shards.is_sharded(like) or is_compiler_placed(like, strategy)):
+            return stored.read(like, self._shards).new_like(like, stored.dtype, strategy)
         return stored.whole().to(like.device if isinstance(like, Tensor) else self._comm.device if on_device else "cpu")
 
     def _plan_entry(self, name: str, kind: str, entry: Mapping[str, Any]) -> None:
@@ -179,7 +185,7 @@ class Restoring:
             weights = self._stored(entry["state"]) | (self._stored(own) if own and self._same_layout else {})
             skipped: dict[str, list[float]] = {key: [] for key in entry.get("skipped", ())}
             skipped |= self._stored(entry.get("starts")) or {}
-            self._steps.append(plan_weights(name, self.state[name], weights, self._shards, self._matching, skipped))
+            self._plan_weights(name, weights, skipped)
         elif kind == "optimizer":
             self._plan_optimizer(name, item, entry)
         elif kind == "loader":

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from core._checkpoint.background import Background
@@ -19,6 +18,7 @@ from core._checkpoint.optimizers import is_divided
 from core._checkpoint.parts import Parts
 from core._checkpoint.receipts import Receipts
 from core._checkpoint.snapshot import Snapshot
+from core._checkpoint.staging import Staging
 from core._checkpoint.stores import open_store
 from core._checkpoint.transfers import progress
 from core._contracts.errors import CoreError
@@ -34,7 +34,7 @@ class Saver:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._running: Background | None = None
-        self._buffer: torch.Tensor | None = None
+        self._staging: Staging | None = None
 
     def wait(self) -> None:
         """Wait for a save in the background, and raise its failure on all ranks. It is a collective."""
@@ -44,7 +44,7 @@ class Saver:
             self._parts.together("An earlier save has failed", running.finish)
 
     def close(self, clean: bool) -> None:
-        running, self._running, self._buffer = self._running, None, None
+        running, self._running, self._staging = self._running, None, None
         if running is not None:
             running.finish() if clean else running.finish_soon()
 
@@ -105,14 +105,12 @@ class Saver:
         parts.together(failure, lambda: commit(receipts.content()) if is_first else None)
 
     def _copy(self, snapshot: Snapshot, draft: Draft) -> None:
-        """Copy the state into a buffer that is kept, since getting new memory takes longer than copying."""
+        """Copy the state to the host."""
         if self._parts.comm.rank:
             draft.check_seen()
-        accelerator, size = self._parts.comm.strategy.accelerator, snapshot.writer.size
-        if self._buffer is None or len(self._buffer) < size:
-            self._buffer = None
-            self._buffer = torch.empty(size + 2**20, dtype=torch.uint8, device="cpu", pin_memory=accelerator.pin_memory)
-        snapshot.writer.copy_into(self._buffer)
+        accelerator = self._parts.comm.strategy.accelerator
+        self._staging = self._staging or Staging(accelerator.pin_memory)
+        snapshot.writer.copy_into(self._staging)
         if not accelerator.lazy:
             accelerator.synchronize(self._parts.comm.device)
 

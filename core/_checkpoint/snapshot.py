@@ -41,9 +41,9 @@ class Snapshot:
         """Encode the state. With `is_local` the gradients are each rank's own, and within a step the buffers are."""
         self._has_own_buffers = is_within_step or not parts.comm.strategy.syncs_buffers
         self._parts, self._rank, self._is_local, self._skip_frozen = parts, parts.comm.rank, is_local, skip_frozen
-        self.writer = Writer(parts.models.shards, self._rank, parts.comm.strategy.accelerator.lazy)
-        # Where ranks train weights of their own, the first model's are the checkpoint's, and the others come on top.
         layout, strategy, scale = parts.groups.layout, parts.comm.strategy, parts.gradients.loss_scale
+        self.writer = Writer(parts.models.shards, self._rank, strategy.accelerator.lazy, strategy.to_host)
+        # Where ranks train weights of their own, the first model's are the checkpoint's, and the others come on top.
         self._prefix = "" if layout.model[self._rank] == layout.model[0] else f"model-{layout.model[self._rank]}/"
         self._entries: dict[str, Any] = {}
         # Of each entry that the runtime does not keep equal: a digest, its states, and whether another layout needs it.

@@ -13,6 +13,7 @@ from attrs import field, frozen
 from torch import Tensor
 
 from core._contracts.errors import CoreError
+from core._contracts.strategy import Strategy
 from core._distributed.shards import Shards, window
 
 # Where a box starts in each dimension, and its shape.
@@ -107,6 +108,17 @@ class Pieces:
             if staged is not local:
                 local.copy_(staged)
         return tensor
+
+    def new_like(self, like: Tensor, dtype: torch.dtype, strategy: Strategy) -> Tensor:
+        """Make a tensor of these numbers, which lies on the devices as `like` does."""
+        if is_compiler_placed(like, strategy):
+            return strategy.place_like(self.copy_to(torch.empty(like.shape, dtype=dtype, device="cpu")), like)
+        return self.copy_to(torch.empty_like(like.detach(), dtype=dtype))
+
+
+def is_compiler_placed(tensor: Tensor, strategy: Strategy) -> bool:
+    """Tell whether a tensor is on a lazy device, whose compiler may have split it where `empty_like` would not."""
+    return strategy.accelerator.lazy and not tensor.is_cpu and strategy.local_shard(tensor) is None
 
 
 def _within(box: Tensor, start: Sequence[int], part: Extent) -> Tensor:

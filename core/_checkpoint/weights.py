@@ -10,8 +10,9 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 
-from core._checkpoint.tensors import Stored
+from core._checkpoint.tensors import Stored, is_compiler_placed
 from core._contracts.errors import CoreError
+from core._contracts.strategy import Strategy
 from core._distributed.shards import Shards
 from core._model.view import unwrap
 from core._utils import compat
@@ -70,6 +71,7 @@ def plan_weights(
     model: nn.Module,
     stored: Mapping[str, Any],
     shards: Shards,
+    strategy: Strategy,
     matching: Matching,
     skipped: Mapping[str, list[float]],
 ) -> Callable[[], None]:
@@ -106,7 +108,11 @@ def plan_weights(
 
     def load() -> None:
         for target, pieces in copies.values():
-            pieces.copy_to(target)
+            if is_compiler_placed(target, strategy):  # a copy from the host would be whole on every device at first
+                with torch.no_grad():
+                    target.copy_(pieces.new_like(target, target.dtype, strategy))
+            else:
+                pieces.copy_to(target)
         live.update(others)
         # This is for the module's own hooks and extra state. The weights are copied onto themselves.
         model.load_state_dict(live)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from core._checkpoint.holders import group_name, index_name, sizes_digest
 from core._checkpoint.manifests import Content, sealed
+from core._checkpoint.staging import Staging
 from core._checkpoint.stores import Store
 from core._checkpoint.tensors import bytes_of, dtype_name
 from core._checkpoint.transfers import in_threads
@@ -54,11 +55,14 @@ class Writer:
         watched: The keys of the tensors that must not be NaN, each with whether it must not be infinite either.
     """
 
-    def __init__(self, shards: Shards, rank: int, is_lazy: bool) -> None:
-        self._shards, self._rank, self._is_lazy = shards, rank, is_lazy
+    def __init__(
+        self, shards: Shards, rank: int, is_lazy: bool, to_host: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> None:
+        self._shards, self._rank, self._is_lazy, self._to_host = shards, rank, is_lazy, to_host
         self._keys: dict[tuple[int, str], tuple[str, Tensor]] = {}
         self._sharded, self._copied, self._alone = list[_Box](), list[_Box](), list[_Box]()
-        self._contents: dict[str, list[tuple[str, Content, Tensor]]] = {}  # each file's parts, with key and record
+        # Each file's parts, with key, record and numbers. A staged part may lie in several pieces.
+        self._contents: dict[str, list[tuple[str, Content, list[Tensor]]]] = {}
         self._groups: dict[tuple[tuple[int, ...], ...], list[str]] = {}  # by a shape, and the start and shape of a box
         self._taken, self._not_finite = set[str](), set[str]()
         self.tensors: dict[str, Content] = {}
@@ -127,7 +131,7 @@ class Writer:
         shares += [(each, range(each.rows)) for each in self._alone]
         for box, rows in sorted((each for each in shares if each[1]), key=lambda each: -each[0].numbers.element_size()):
             # A lazy device would compile a graph for each slice.
-            numbers = box.numbers.cpu() if self._is_lazy else box.numbers
+            numbers = self._to_host(box.numbers) if self._is_lazy else box.numbers
             start = [first + rows.start * (dim == 0) for dim, first in enumerate(box.start)]
             if not (record := self.tensors[box.key]).get("is_own"):
                 shape = (len(rows), *numbers.shape[1:])[: numbers.dim()]
@@ -146,35 +150,35 @@ class Writer:
                 self.files[name], self._contents[name] = 0, []
             record = {"file": name, "offset": self.files[name], "start": start, "shape": [*part.shape]}
             self.tensors[key]["parts"].append(record)
-            self._contents[name].append((key, record, part))
+            self._contents[name].append((key, record, [part]))
             self.files[name] += part.nbytes
         for held in (self._sharded, self._copied, self._alone, self._keys):
             held.clear()
 
     @property
     def size(self) -> int:
-        """The bytes of a buffer for `copy_into`."""
+        """The bytes that `copy_into` needs."""
         return sum(map(_aligned, self.files.values()))
 
     @torch.no_grad()
-    def copy_into(self, buffer: Tensor) -> None:
-        """Copy the parts into `buffer`, after which the tensors may change. A device may still be copying on return."""
-        for name, parts in self._contents.items():
-            for at, (key, record, part) in enumerate(parts):
-                copy = buffer[record["offset"] :][: part.nbytes].view(part.dtype).view(part.shape)
-                parts[at] = key, record, copy.copy_(part, non_blocking=True)
-            buffer = buffer[_aligned(self.files[name]) :]
+    def copy_into(self, staging: Staging) -> None:
+        """Copy the parts to the host, after which the tensors may change. A device may still be copying on return."""
+        copy = staging.begin(self.size)
+        for parts in self._contents.values():
+            parts[:] = [(key, record, copy(part)) for key, record, (part,) in parts]
 
     def write_data(self, store: Store, folder: str, advance: Callable[[int], object]) -> None:
         """Check, hash and write each file in a thread, straight from the tensors' memory."""
 
         def chunks(name: str) -> Iterator[memoryview]:
-            for key, record, part in self._contents.pop(name):
-                record["crc32"] = zlib.crc32(data := bytes_of(on_host := part.cpu()))
-                if key in self.watched and not _is_sound(on_host, self.watched[key]):
-                    self._not_finite.add(key)
-                yield data
-                advance(len(data))
+            for key, record, pieces in self._contents.pop(name):
+                for piece in pieces:
+                    data = bytes_of(on_host := piece.cpu())
+                    record["crc32"] = zlib.crc32(data, record.get("crc32", 0))
+                    if key in self.watched and not _is_sound(on_host, self.watched[key]):
+                        self._not_finite.add(key)
+                    yield data
+                    advance(len(data))
 
         in_threads(lambda name: store.write(f"{folder}/{name}", chunks(name)), self.files, store.threads)
 

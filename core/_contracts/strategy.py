@@ -206,6 +206,17 @@ class Strategy:
         """Take one tensor of a batch to this rank's devices."""
         return self.accelerator.transfer(tensor, self.device)
 
+    def place_like(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """Copy a tensor from the host to a lazy device for a load, split as its compiler has split `like`.
+
+        The two have the same shape. Write this, and `to_host`, if one rank drives several such devices.
+        """
+        return tensor.to(like.device)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's numbers on the host, as `cpu()` does. A save on a lazy device reads them with this."""
+        return tensor.cpu()
+
     def backward(self, loss: Tensor, models: Sequence[Module], kwargs: Mapping[str, Any]) -> Collection[Module]:
         """Run `loss.backward(**kwargs)`, when there are several ranks.
 

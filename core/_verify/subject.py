@@ -62,7 +62,8 @@ class Subject(Side):
         """Gather whole tensors to rank 0's host. It is a collective."""
         shards, is_first = self.parts.models.shards, self.parts.comm.rank == 0
         wholes = (shards.whole(each) if each is not None and shards.is_sharded(each) else each for each in tensors)
-        return [on_host(each) if is_first and each is not None else None for each in wholes]
+        to_host = self.parts.comm.strategy.to_host
+        return [on_host(to_host(each.detach())) if is_first and each is not None else None for each in wholes]
 
     def _named(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
         return dict(zip(tensors, self._whole(tensors.values()), strict=True))

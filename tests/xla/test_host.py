@@ -101,6 +101,14 @@ def test_a_tpu_without_libtpu_warns_with_the_extra(machine):
 def test_another_torch_is_declined_with_the_command(machine, monkeypatch):
     monkeypatch.setattr(metadata, "version", {"torch": "2.13.0+cpu", "torch_xla": "2.9.0"}.get)
     assert "pip install 'torch==2.9.*'" in machine().reason
+    assert "plugins_tpu" not in machine().reason
+    assert "pip install . './plugins_tpu[tpu]'" in machine(["0x005e"]).reason
+
+
+def test_sharding_across_a_pod_names_the_plugin_that_can(machine):
+    machine(["0x005e"] * 4, TPU_LIBRARY_PATH="x", TPU_WORKER_HOSTNAMES="a,b")
+    with pytest.raises(core.CoreError, match="To shard a model across a pod, use plugins_tpu"):
+        plan({"mesh": "shard=4"}).strategy.load()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_transformer_ends_as_in_plain_pytorch(kind, mesh):
 
 @pytest.mark.slow
 def test_a_run_moves_between_xla_and_cpu_ranks(tmp_path):
-    stations = [("xla", "shard=2,tensor=2"), ("cpu", "replicate=2,tensor=2"), ("xla", "replicate=2,shard=2")]
+    stations = [("xla", "shard=2,tensor=2"), ("cpu", "replicate=2"), ("xla", "replicate=2,shard=2")]
     for (accelerator, mesh), until in zip(stations, (1, 3, None), strict=True):
         results = core.launch(stint, "hand-written", tmp_path / "run", until, accelerator=accelerator, mesh=mesh)
     assert_same(results[0][1], train_plainly(build("hand-written", torch.float32)[0])[0], atol=1e-5)

@@ -13,6 +13,11 @@ PCI = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
 # Devices on a chip, by PCI id: v2 and v3, v4, v5e, v6e, 7x, and two for testing.
 _DEVICES_OF_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0076": 1, "0x0056": 1, "0x0062": 1}
+_OTHER_PLUGIN = (
+    "plugins_tpu, which is for TPUs from v4 on, torch 2.11 to 2.15 and Python 3.11 or newer: in a clone of core, run "
+    "`pip install . './plugins_tpu[tpu]'` in an environment without plugins_xla"
+)
+FOR_SHARDS = f"To shard a model across a pod, use {_OTHER_PLUGIN}."
 
 
 def chips() -> list[int]:
@@ -69,10 +74,11 @@ def _series(distribution: str) -> str | None:
 def problem(runtime: str, tpus: int) -> str | None:
     """Say why torch_xla would fail, or fall back to the CPU without saying so; with the cure."""
     ours, torch = _series("torch_xla"), _series("torch")
+    instead = f"; or, for a newer torch, use {_OTHER_PLUGIN}" if tpus and torch != "2.9" else ""
     if ours is None:
-        return "torch_xla is not installed; run: pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
+        return f"torch_xla is not installed; run: pip install 'torch==2.9.*' 'torch_xla==2.9.*'{instead}"
     if ours != torch:
-        return f"torch_xla {ours} needs torch {ours}, not {torch}; run: pip install 'torch=={ours}.*'"
+        return f"torch_xla {ours} needs torch {ours}, not {torch}; run: pip install 'torch=={ours}.*'{instead}"
     if runtime != runtime.upper():
         return f"PJRT_DEVICE={runtime} is not a runtime that XLA knows; set PJRT_DEVICE={runtime.upper()}"
     if runtime == "CUDA":

@@ -8,15 +8,18 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import core
-from plugins_xla import host
+from plugins_xla import compat, host
 from plugins_xla.accelerator import Xla, import_xla
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
+    from torch.optim import Optimizer
 
 _ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
-_NOT_ON_A_POD = "xla_spmd drives one host, and this is a pod. Use `core run --strategy xla_parallel`."
+_NOT_ON_A_POD = (
+    f"xla_spmd drives one host, and this is a pod. Use `core run --strategy xla_parallel`. {host.FOR_SHARDS}"
+)
 FEWER_CHIPS = (
     "give xla_spmd some chips: TPU_VISIBLE_CHIPS=0,1 TPU_CHIPS_PER_PROCESS_BOUNDS=1,2,1 TPU_PROCESS_BOUNDS=1,1,1"
 )
@@ -149,6 +152,26 @@ class XlaSpmd(XlaStrategy):
             self._mark(placed, {0: ("replicate", "shard")})
         return placed
 
+    def place_like(self, tensor: Tensor, like: Tensor) -> Tensor:
+        placed = super().place_like(tensor, like)  # nothing is sent before its first use or its mark
+        if compat.is_split(like):
+            compat.split_like(placed, like)
+        return placed
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Join the devices' parts on the host. `cpu()` would compile a graph that gathers them, at every call."""
+        import torch
+        from torch_xla.distributed import spmd
+
+        if not compat.is_split(tensor) or compat.is_pending(tensor):
+            return super().to_host(tensor)
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        for shard in spmd.XLAShardedTensor(tensor).local_shards:
+            if shard.replica_id == 0:
+                part = whole[tuple(shard.indices)]
+                part.copy_(shard.data[tuple(map(slice, part.shape))])  # an uneven shard is padded
+        return whole
+
     def use_plan(self, model: Module, plan: Mapping[str, Any] | None) -> None:
         for path, style in (plan or {}).items():
             if not isinstance(style, str):
@@ -169,6 +192,16 @@ class XlaSpmd(XlaStrategy):
             if axes:
                 self._mark(parameter, axes)
         return super().prepare_model(model)
+
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        """Split the state that the optimizer has brought along, as it does when it was loaded before `prepare`."""
+        for parameter in (
+            each for group in optimizer.param_groups for each in group["params"] if compat.is_split(each)
+        ):
+            for value in optimizer.state.get(parameter, {}).values():
+                is_alike = getattr(value, "shape", None) == parameter.shape and value.device == parameter.device
+                if is_alike and not compat.is_split(value):
+                    compat.split_like(value, parameter)
 
 
 def _split_dimensions(model: Module, plan: Mapping[str, str]) -> dict[int, int]:
