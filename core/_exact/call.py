@@ -24,7 +24,7 @@ from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.randomness import shared_by_threads
 from core._distributed.shards import Shards
-from core._exact import noise, norms, operators
+from core._exact import noise, norms, operators, recurrent
 from core._exact.axes import Axes, Axis, Kind, Tag, tensors_in
 from core._utils import compat
 from core._utils.seeds import derive
@@ -229,7 +229,7 @@ def _draws(operator: Any) -> bool:
 
 
 class _Functions(TorchFunctionMode):
-    """Replaces what has to change above autograd: batch norm, and attention's fused dropout."""
+    """Replaces what has to change above autograd: batch norm, and the dropout inside fused kernels."""
 
     def __init__(self, call: Call, is_innermost: Callable[[], bool]) -> None:
         super().__init__()
@@ -251,6 +251,8 @@ class _Functions(TorchFunctionMode):
         elif function is F.instance_norm:
             if kwargs.get("running_mean") is not None and kwargs.get("use_input_stats"):
                 call.refuse_in("keeps running statistics of this rank's samples", "Set track_running_stats=False.")
+        elif function in recurrent.KERNELS and len(args) == recurrent.ARGUMENTS:
+            return recurrent.run_by_layer(function, args)
         elif (at := _DROPOUT_AT.get(function)) and kwargs.get("dropout_p", args[at] if at < len(args) else 0):
             with sdpa_kernel(SDPBackend.MATH):  # a fused kernel draws inside itself
                 return function(*args, **kwargs)
