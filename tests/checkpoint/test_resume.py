@@ -211,7 +211,7 @@ def test_every_optimizer_goes_on_exactly(rt):
 
     with shared_folder(rt) as folder:
         for name in OPTIMIZERS + ["LBFGS"] * (rt.strategy.name == "ddp"):
-            if name in ("Adafactor", "Rprop") and rt.strategy.name == "fsdp":
+            if name == "Adafactor" and rt.strategy.name == "fsdp":
                 continue  # torch cannot step it on shards
             models = [rt.prepare(mlp(seed)) for seed in (0, 1)]
             old, new = ({"model": m, "optimizer": getattr(torch.optim, name)(m.parameters(), 0.01)} for m in models)

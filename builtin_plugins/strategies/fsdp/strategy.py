@@ -28,6 +28,9 @@ from builtin_plugins.strategies.fsdp import (
     tensors,
 )
 
+# These kernels use an operator that has no rule for DTensors. The optimizer's other kernels give the same result.
+_NOT_ON_SHARDS = {torch.optim.Rprop: "foreach", torch.optim.SGD: "fused", torch.optim.Adagrad: "fused"}
+
 
 class Fsdp(ProcessGroupStrategy):
     """Shards one model after another: `use_plan`, then `shard_block` for each block, then `prepare_model`."""
@@ -126,10 +129,22 @@ class Fsdp(ProcessGroupStrategy):
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Choose the kernels for many tensors, unless the script has chosen. Each operator on shards has a cost."""
+        """Choose the kernels for many tensors, unless the script has chosen, or torch cannot run them on shards.
+
+        Each operator on shards has a cost.
+        """
         for group in optimizer.param_groups:
+            if not (sharded := [each for each in group["params"] if isinstance(each, DTensor)]):
+                continue
+            is_factored = isinstance(optimizer, torch.optim.Adafactor) and any(each.dim() > 1 for each in sharded)
+            if is_factored and self.environment.world_size > 1:
+                raise core.CoreError(
+                    "torch's Adafactor cannot step a sharded matrix, since it takes norms across the shards. Use "
+                    "another optimizer, or prepare the model with plan='whole'."
+                )
+            group.update({option: False for kind, option in _NOT_ON_SHARDS.items() if isinstance(optimizer, kind)})
             is_usual = isinstance(group.get("lr"), float) and not (group.get("fused") or group.get("differentiable"))
-            if is_usual and group.get("foreach", False) is None and any(map(self.local_shard, group["params"])):
+            if is_usual and group.get("foreach", False) is None:
                 group["foreach"] = True
 
     def backward(self, loss: Tensor, models: Sequence[nn.Module], kwargs: Mapping[str, Any]) -> Collection[nn.Module]:
