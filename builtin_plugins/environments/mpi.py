@@ -84,6 +84,9 @@ def detect_environment(config: core.Config, environ: Mapping[str, str]) -> core.
     for launcher, name in (("jsrun", "JSM_NAMESPACE_SIZE"), ("Flux", "FLUX_JOB_SIZE")):
         if variables.text(name) == variables.text(names[1]) is not None:
             return core.Decline("mpi", f"{launcher} has started these ranks")
+    # An instance of Flux that mpirun has started clears PMI_* and PMIX_*, and leaves the other variables.
+    if variables.text("FLUX_URI") and not variables.text("PMIX_RANK" if names is _OPEN_MPI else "PMI_RANK"):
+        return core.Decline("mpi", "mpirun has started Flux, and not this process")
     if inner := inner_launcher(variables, *names[:2]):
         return core.Decline("mpi", inner)
     return core.Offer("mpi", 60, lambda: Mpi(variables, names), f"{variables.first(*names)} is set")

@@ -26,6 +26,7 @@ PLAIN = {"RANK": 1, "WORLD_SIZE": 4, "MASTER_ADDR": "main", "MASTER_PORT": 1234}
 TORCHRUN = PLAIN | {"TORCHELASTIC_RUN_ID": "a", "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
 FLUX = {"FLUX_JOB_ID": "ƒ2a", "FLUX_JOB_SIZE": 2, "FLUX_JOB_NNODES": 1, "FLUX_TASK_RANK": 1, "FLUX_TASK_LOCAL_ID": 1}
 FLUX |= {"PMI_RANK": 1, "PMI_SIZE": 2}
+INSTANCE = {"FLUX_URI": "local:///run/flux"}
 FLUX_ALONE = FLUX | {"FLUX_JOB_SIZE": 1, "FLUX_TASK_RANK": 0, "FLUX_TASK_LOCAL_ID": 0, "PMI_RANK": 0, "PMI_SIZE": 1}
 PALS_PMIX = {"PALS_APID": "5f-1", "PALS_RANKID": 1, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 2, "PMIX_RANK": 1}
 PALS = {"PALS_APID": "5f-1", "PALS_RANKID": 1, "PMI_RANK": 1, "PMI_SIZE": 2, "PMI_LOCAL_RANK": 1, "PMI_LOCAL_SIZE": 2}
@@ -70,6 +71,8 @@ CASES = {
     "flux run of one task": (FLUX_ALONE, ("flux", 0, 1, 0, 1, "127.0.0.1")),
     "Flux in srun": (STEP | FLUX, ("flux", 1, 2, 1, 2, "127.0.0.1")),
     "Flux in MPICH's mpirun": (INTEL | FLUX | {"MPI_LOCALRANKID": 0}, ("flux", 1, 2, 1, 2, "127.0.0.1")),
+    "Flux in Open MPI's mpirun": (OPEN_MPI | INSTANCE | FLUX, ("flux", 1, 2, 1, 2, "127.0.0.1")),
+    "the shell of such a Flux": (INSTANCE | {"MPI_LOCALRANKID": 0}, ("local", 0, 1, 0, 1, None)),
     "Flux standing in for PALS": (FLUX | {"PALS_RANKID": 1}, ("flux", 1, 2, 1, 2, "127.0.0.1")),
     "mpirun in flux run": (FLUX_ALONE | INTEL, ("mpi", 1, 2, 1, 2, "127.0.0.1")),
     "torchrun in flux run": (FLUX | TORCHRUN, ("torchrun", 1, 4, 1, 2, "main")),
@@ -227,11 +230,11 @@ def test_sagemakers_main_host_listens_though_it_is_not_the_first():
 
 def test_flux_is_asked_for_the_hosts_of_several_nodes(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    task = FLUX | {"FLUX_URI": "local:///run/flux", "FLUX_JOB_NNODES": 2, "FLUX_JOB_SIZE": 4}
+    task = FLUX | INSTANCE | {"FLUX_JOB_NNODES": 2, "FLUX_JOB_SIZE": 4}
     fake_flux(tmp_path, "echo 'fluke[9-10]'")
     found = select(task).environment
     assert (found.main_address, found.local_world_size) == ("fluke9", 2)
-    assert select(JOB | OPEN_MPI | {"FLUX_URI": "local:///run/flux"}).environment.main_address == "fluke9"
+    assert select(JOB | OPEN_MPI | INSTANCE | {"PMIX_RANK": 1}).environment.main_address == "fluke9"
     fake_flux(tmp_path, "echo no broker >&2; exit 1")
     with pytest.raises(core.CoreError, match=r"no broker.*Set MASTER_ADDR"):
         select(task)
