@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 import core
 from builtin_plugins.environments.launched import stop_at_sign
-from builtin_plugins.environments.torchrun import Torchrun
 from builtin_plugins.environments.variables import Variables
 
 # Variables that show other processes but not how to reach them: sizes of a job, ranks in one, and lists of its hosts.
@@ -35,11 +34,7 @@ def _sign_of_others(variables: Variables) -> str | None:
 @core.hookimpl
 def detect_environment(config: core.Config, environ: Mapping[str, str]) -> list[core.Offer | core.Decline]:
     variables = Variables(environ)
-    # The ranks that our own launcher starts inherit its choice of this environment, and still have to find each other.
-    ranks = config.device_count or 1
-    is_rank = variables.text("_CORE_ROUND") and ranks > 1 and variables.text("LOCAL_WORLD_SIZE") == str(ranks)
-    build = (lambda: Torchrun(variables)) if is_rank else core.Environment
-    answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, build, "this machine alone")]
+    answers: list[core.Offer | core.Decline] = [core.Offer("local", 0, core.Environment, "this machine alone")]
     if sign := _sign_of_others(variables):
         answers.append(stop_at_sign("unknown", sign, config))  # by that name, a launcher's own reason comes first
     elif not config.devices and (asked := environ.get("PET_NPROC_PER_NODE", "").strip()).isdecimal() and asked != "1":

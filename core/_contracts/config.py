@@ -209,6 +209,7 @@ class Launch:
     accelerator: str
     strategy: str
     launcher: str
+    outer_environment: str | None  # the launcher's own, if its ranks have to choose theirs anew
     device_count: int
     warned: list[str]
 
@@ -231,6 +232,8 @@ def resolve(arguments: Mapping[str, Any], environ: Mapping[str, str], launch: La
             )
     variables = {name: environ.get(f"CORE_{name.upper()}") for name in FLAG_SETTINGS if name not in settings}
     settings |= parse_settings(variables, lambda name, value: f"CORE_{name.upper()}={value!r}")
+    if launch and settings.get("environment") == launch.outer_environment:
+        settings.pop("environment", None)
     config = Config(**settings)
     if launch and config.device_count not in (None, launch.device_count):
         raise UsageError(

@@ -23,6 +23,7 @@ class Environment:
         listens: This rank opens the port, so it has to be on that host. `None` leaves it to rank 0.
         job_id: Tells this job's ranks from another's, should both come to one port.
         creates_processes_externally: Something else has started the ranks.
+        has_other_machines: The device's own runtime joins this machine to others, although `world_size` is 1 so far.
         may_bind_devices: The launcher may show each rank its own device only, which then has index 0.
         unknown: The names of the values above that are only guesses until `locate` has been called.
         ends_at_first_exit: The launcher kills all ranks when one fails, so a report is printed before any rank exits.
@@ -41,6 +42,7 @@ class Environment:
     listens: bool | None = None
     job_id: str = ""
     creates_processes_externally: bool = False
+    has_other_machines: bool = False
     may_bind_devices: bool = False
     unknown: Collection[str] = ()
     ends_at_first_exit: bool = False

@@ -121,7 +121,7 @@ class Selection:
             if plugin.status == "broken"
         ]
         for ranking in self.rankings.values():
-            if ranking.kind == "environment" and (self.joins_machines or self._has_peers()):
+            if ranking.kind == "environment" and self._has_company():
                 continue  # an environment warns that this process leaves machines idle
             if ranking.kind == "accelerator" and ranking.winner and (ranking.winner.priority or 0) >= _OWN_HARDWARE:
                 continue  # another plugin's advice is beside the point, and its install could replace torch
@@ -136,11 +136,16 @@ class Selection:
 
     def check_not_alone(self) -> None:
         """Stop a process that was started as one of several and would train alone, unless it was told to."""
-        if self.config.environment or self.joins_machines or self._has_peers():
+        if self.config.environment or self._has_company():
             return
         for each in self.rankings["environment"].candidates:
             if isinstance(each.answer, Decline) and each.answer.stop:
                 raise CoreError(f"{each.answer.reason}. If it is meant to train alone, set CORE_ENVIRONMENT=local.")
+
+    def _has_company(self) -> bool:
+        """Say whether this process, or the ranks that it launches, will meet others."""
+        is_chosen = hasattr(self, "environment")
+        return self.joins_machines or self._has_peers() or (is_chosen and self.environment.has_other_machines)
 
     def _has_peers(self) -> bool:
         return hasattr(self, "environment") and self.environment.world_size > 1
@@ -160,11 +165,15 @@ class Selection:
 
     def as_launch(self, flags: Mapping[str, Any]) -> Launch:
         launcher = type(self.strategy).launch
+        has_ranks = (
+            (self.config.device_count or 1) > self.strategy.devices_per_rank or self.joins_machines or self._has_peers()
+        )
         return Launch(
             flags=dict(flags),
             accelerator=self.accelerator.name,
             strategy=self.strategy.name,
             launcher=f"{launcher.__module__}.{launcher.__qualname__}",
+            outer_environment=self.environment.name if has_ranks else None,
             device_count=self.config.device_count or 1,
             warned=self.warnings(),
         )

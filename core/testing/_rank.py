@@ -134,6 +134,7 @@ def run_suite(settings: Mapping[str, Any], precisions: Sequence[str], journal: J
             return journal.events
         declared = rt.accelerator.precisions
         if precision == precisions[0]:
+            journal.write({"facts": {"accelerator": rt.accelerator.name, "strategy": rt.strategy.name}})
             journal.observe(lambda rt=rt: _behaviours.system(rt))  # type: ignore[misc]
         trains_one_model = len(set(rt.strategy.layout().model)) == 1
         training = _training.CHECKS if trains_one_model else _training.FOR_ANY_LAYOUT

@@ -15,7 +15,10 @@ def mojo(tmp_path):
     tutorial = (ROOT / "docs/writing-a-plugin.md").read_text()
     [source] = re.findall(r'```py title="npu/core_npu.py"\n(.*?)```', tutorial, re.DOTALL)
     device = "import torch_mojo_backend; torch_mojo_backend.register_mojo_devices(); return torch.mojo.cpu()"
-    for old, new in (('distributed_backend = "gloo"', "collectives_on_cpu = True"), ('return torch.device("cpu")', device)):
+    for old, new in (
+        ('distributed_backend = "gloo"', "collectives_on_cpu = True"),
+        ('return torch.device("cpu")', device),
+    ):
         assert old in source
         source = source.replace(old, new)
     write(tmp_path / "core_npu.py", source)
@@ -50,30 +53,33 @@ def test_set_up_seeding_and_transfers(mojo):
 TRAINING = """
     import copy, torch, core
     from torch import nn
-    from torch.nn.functional import cross_entropy
     from torch.utils.data import DataLoader, TensorDataset
+
+    def loss(model, x, y):  # on the CPU the back end has few kernels for a backward, and none for torch's losses
+        difference = model(x) - y
+        return (difference * difference).mean()
 
     def start():
         model = copy.deepcopy(plain)
-        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         return dict(zip(("model", "optimizer", "loader"), rt.prepare(model, optimizer, DataLoader(data, 4))))
 
     def epoch(model, optimizer, loader):
         for x, y in loader:
-            rt.backward(cross_entropy(model(x), y))
+            rt.backward(loss(model, x, y))
             rt.optimizer_step(optimizer)
             optimizer.zero_grad()
 
     with core.Runtime(seed=0, timeout=2900) as rt:
-        data = TensorDataset(torch.randn(23, 4), torch.randint(3, [23]))
-        plain = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 3))
+        data = TensorDataset(torch.randn(23, 4), torch.randn(23, 3))
+        plain = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
         epoch(**(state := start()))
         rt.save("last", state)
         rt.load("last", state := start())
         epoch(**state)
-        first, optimizer = plain[0].weight.detach().clone(), torch.optim.SGD(plain.parameters(), 0.5)
+        first, optimizer = plain[0].weight.detach().clone(), torch.optim.SGD(plain.parameters(), 0.1)
         for x, y in [*DataLoader(data, 4 * rt.world_size)] * 2:
-            cross_entropy(plain(x), y).backward()
+            loss(plain, x, y).backward()
             optimizer.step()
             optimizer.zero_grad()
         assert (first - plain[0].weight).abs().max() > 0.01

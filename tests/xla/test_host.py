@@ -105,6 +105,12 @@ def test_another_torch_is_declined_with_the_command(machine, monkeypatch):
     assert "pip install . './plugins_tpu[tpu]'" in machine(["0x005e"]).reason
 
 
+def test_a_pod_is_not_taken_for_a_process_that_would_train_alone(machine):
+    machine(["0x005e"] * 4, TPU_LIBRARY_PATH="/opt/libtpu.so", TPU_WORKER_HOSTNAMES="a,b", JOB_COMPLETION_INDEX="1")
+    (selection := plan({})).check_not_alone()
+    assert (selection.strategy.name, selection.warnings()) == ("xla_parallel", [])
+
+
 def test_sharding_across_a_pod_names_the_plugin_that_can(machine):
     machine(["0x005e"] * 4, TPU_LIBRARY_PATH="x", TPU_WORKER_HOSTNAMES="a,b")
     with pytest.raises(core.CoreError, match="To shard a model across a pod, use plugins_tpu"):

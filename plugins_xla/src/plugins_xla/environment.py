@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 import core
+from plugins_xla import host
 
 
 def in_worker(environ: Mapping[str, str]) -> bool:
@@ -18,7 +19,7 @@ class XlaEnvironment(core.Environment):
     name = "xla"
 
     def __init__(self, worker: bool) -> None:
-        self.creates_processes_externally = worker
+        self.creates_processes_externally, self.has_other_machines = worker, host.is_pod()
 
     def _ask(self, function: str, alone: int) -> int:
         if not self.creates_processes_externally:
