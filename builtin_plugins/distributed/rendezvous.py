@@ -130,7 +130,7 @@ def share_launch_variables(strategy: core.Strategy, store: dist.Store | None) ->
 
     Without a `store`, the ranks meet in that of the script's own process group.
     """
-    environment, ask = strategy.environment, strategy.accelerator.launch_variables
+    environment, ask = strategy.environment, strategy.launch_variables
     is_needed, strategy.needs_launch_variables = strategy.needs_launch_variables, False
     if not is_needed or type(strategy.accelerator).launch_variables is core.Accelerator.launch_variables:
         return
@@ -190,15 +190,21 @@ class _MissingRanks(Exception):
 
 def _sign_in(store: dist.Store, strategy: core.Strategy, ours: dict[str, str], deadline: float) -> list[dict[str, str]]:
     rank, size = strategy.environment.global_rank, strategy.environment.world_size
+    if (first := store.compare_set("size", "", str(size)).decode()) != str(size):
+        store.set("mismatch", f"Rank {rank} was told of {size} processes, and another of {first}")
     store.set(f"arrived/{rank}", json.dumps(ours))
     if store.add(f"claims/{rank}", 1) > 1:
         raise core.CoreError(f"Two processes have come as rank {rank}. Give each its own, and each job its own port.")
     keys, pause = [f"arrived/{each}" for each in range(size)], 0.001
     store.add("arrivals", 1)
-    while store.add("arrivals", 0) < size:
+    while store.add("arrivals", 0) < size and not store.check(["mismatch"]):
         if time.monotonic() > deadline:
             raise _MissingRanks([each for each, key in enumerate(keys) if not store.check([key])])
         time.sleep(pause := min(pause * 2, 0.1))
+    if store.check(["mismatch"]):
+        mismatch = store.get("mismatch").decode()
+        leave_last(store, bool(ours["serves"]), size)
+        raise core.CoreError(f"{mismatch}. Give all of them the same WORLD_SIZE, NNODES or list of hosts.")
     return [json.loads(value) for value in store.multi_get(keys)]
 
 

@@ -112,7 +112,7 @@ class World:
         self._via_cpu |= self._device.type != "cpu" and dist.get_backend() == "gloo"
         self._make_host_group()
         name = torch.tensor(list(socket.gethostname().encode().ljust(256, b"\0")), dtype=torch.uint8)
-        rows = self.all_gather(name.to(self._device), None).tolist()
+        rows = self.all_gather(name.to(self._device), None).cpu().tolist()
         environment.hosts = hosts = [bytes(row).rstrip(b"\0").decode() for row in rows]
         environment.locate(hosts)
         if self._size > 1 and (rendezvous := adopt_ranks(environment, hosts)):

@@ -41,6 +41,10 @@ class Flux(Scheduled):
         hosts = [] if nodes == 1 or variables.address() else job_hosts(variables)
         # An id is unique within one instance of Flux, and each batch job is an instance.
         self.meet_at(variables, hosts, socket.gethostname(), variables.text("FLUX_JOB_ID_PATH") or self._job)
+        if self.main_address is None:
+            raise core.CoreError(
+                "FLUX_URI is not set, so `flux hostlist` cannot name the job's hosts. Set MASTER_ADDR to the first."
+            )
 
     def cancel(self) -> None:
         """End this job. With `-o exit-timeout=none`, Flux would wait for ever for a task that is stopped."""

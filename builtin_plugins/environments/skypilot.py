@@ -13,7 +13,7 @@ _RANK, _HOSTS = "SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS"
 
 def job_hosts(variables: Variables) -> list[str]:
     """List the nodes' addresses, which SkyPilot gives one to a line, in the order of their ranks."""
-    return (variables.text(_HOSTS) or "").split()
+    return (variables.text(_HOSTS) or "").replace(",", " ").split()
 
 
 class SkyPilot(OnePerMachine):

@@ -52,4 +52,8 @@ class Variables:
         return self.number("MASTER_PORT", 1, 65535) if self.text("MASTER_PORT") else None
 
     def address(self) -> str | None:
-        return (self.text("MASTER_ADDR") or "").strip("[]") or None
+        if (text := self.text("MASTER_ADDR") or "").count(":") == 1 or "]:" in text:
+            raise core.CoreError(
+                f"MASTER_ADDR={text!r} is not valid. Give the host alone, and its port in MASTER_PORT."
+            )
+        return text.strip("[]") or None

@@ -165,7 +165,7 @@ def first_numbers(weight: Tensor, shards: Shards) -> list[float]:
     for local, start in shards.boxes(weight):
         is_plain = type(local) in (Tensor, nn.Parameter) and is_dense(local) and local.is_floating_point()
         if is_plain and local.numel() and not local.is_meta and not any(start):
-            return list(torch.atleast_1d(local.detach()[(0,) * (local.dim() - 1)])[:4].tolist())
+            return list(torch.atleast_1d(local.detach()[(0,) * (local.dim() - 1)])[:4].cpu().tolist())
     return []
 
 

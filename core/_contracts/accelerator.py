@@ -100,7 +100,7 @@ class Accelerator:
         return ()
 
     def launch_variables(self, ranks: int) -> Mapping[str, str]:
-        """Return environment variables for the `ranks` ranks of one machine, such as ports that all have to know.
+        """Return environment variables for a machine with this number of ranks, such as ports that all have to know.
 
         It is called once for each machine, under any launcher. Every rank there has them before `device` is called.
         """

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from core._contracts.config import Launch, flag
-from core._contracts.errors import CoreError, RankError, UsageError
+from core._contracts.errors import CoreError, RankError, UsageError, describe
 from core._contracts.values import Layout
 
 if TYPE_CHECKING:
@@ -90,6 +90,19 @@ class Strategy:
         if code := job.run(0):
             raise job.explain(0, code)
 
+    def launch_variables(self, ranks: int) -> Mapping[str, str]:
+        """Ask the accelerator for the variables of a machine with this many ranks, and check its answer."""
+        method = f"Accelerator.launch_variables of {self.accelerator.name!r}"
+        try:
+            found = self.accelerator.launch_variables(ranks)
+        except CoreError:
+            raise
+        except Exception as error:
+            raise CoreError(f"{method} raised {describe(error)}. Repair its plugin.") from error
+        if not isinstance(found, Mapping) or not all(isinstance(each, str) for each in (*found, *found.values())):
+            raise CoreError(f"{method} returned {found!r}. It has to return a dict from strings to strings.")
+        return found
+
     def device_indices(self) -> tuple[int, ...]:
         """Return the indices of the devices that this rank drives."""
         environment, devices = self.environment, self.config.devices
@@ -114,7 +127,7 @@ class Strategy:
     def setup(self) -> None:
         """Set `device`, bind to it, and join the other ranks."""
         index, ranks = self.device_indices()[0], self.environment.local_world_size
-        if self.needs_launch_variables and (variables := self.accelerator.launch_variables(ranks)):
+        if self.needs_launch_variables and (variables := self.launch_variables(ranks)):
             if ranks > 1:
                 raise CoreError(
                     f"Accelerator {self.accelerator.name!r} has variables that a machine's ranks have to agree on, and "

@@ -29,7 +29,8 @@ def explain(error: BaseException) -> CoreError | None:
     if isinstance(error, CoreError) or not isinstance(error, Exception) or not (strategy := latest_strategy.get()()):
         return None
     with contextlib.suppress(Exception):
-        return strategy.explain(error)
+        if isinstance(meaning := strategy.explain(error), CoreError):
+            return meaning
     return None
 
 

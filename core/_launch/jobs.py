@@ -121,7 +121,7 @@ def run_job(
     for name in options:
         if name not in strategy.launch_options:
             raise UsageError(f"The launcher of {strategy.name} has no {flag(name)}. Leave that out.")
-    os.environ.update(selection.accelerator.launch_variables(launch.device_count // strategy.devices_per_rank))
+    os.environ.update(strategy.launch_variables(launch.device_count // strategy.devices_per_rank))
     os.environ[Launch.VARIABLE] = launch.encode()
     stop = Path(folder, STOP_NOTE)
     alone = launch.device_count == 1 and "nodes" not in options and selection.environment.world_size == 1

@@ -124,7 +124,7 @@ class GradientReducer:
         like = [*parts, parts[0].new_ones(len(have)) if all(have) else torch.tensor(have, device="cpu").to(parts[0])]
         *means, marks = self._comm.unpack(reduce_flat(self._comm, self._comm.pack(like), "mean", None), like)
         # Reading the marks waits for the device, so a rank that knows the answer does not.
-        used = have if all(have) else (marks != 0).tolist()
+        used = have if all(have) else (marks != 0).cpu().tolist()
         for parameter, part, mean, anywhere in zip(parameters, parts, means, used, strict=True):
             if anywhere and part.copy_(mean) is not parameter.grad:
                 parameter.grad = part

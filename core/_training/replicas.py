@@ -100,7 +100,7 @@ class Replicas:
         boxes, lazy = list(map(self._models.shards.boxes, tensors)), self._comm.strategy.accelerator.lazy
         # A lazy device would compile a graph for the checksums.
         found = [checksum(local.cpu() if lazy else local) for each in boxes for local, _ in each]
-        sums = iter(torch.stack([each.to(found[0].device) for each in found]).tolist() if found else [])
+        sums = iter(torch.stack([each.to(found[0].device) for each in found]).cpu().tolist() if found else [])
         places = [hash(tuple((start, tuple(local.shape)) for local, start in each)) for each in boxes]
         contents = [hash(tuple(next(sums) for _ in each)) for each in boxes]
         if self._sums_agree(tensors, [hash(each) % 2**31 for each in zip(places, contents, strict=True)]):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from core._contracts.accelerator import Accelerator
 from core._contracts.config import PRECISIONS
+from core._contracts.errors import nearest
 from core.testing._probe import Check, Probe
 from core.testing._problem import PLAN, Network, batch, whole
 
@@ -77,6 +79,20 @@ def random_state(probe: Probe) -> None:
     )
 
 
+def declarations(probe: Probe) -> None:
+    """Find the mistakes that would otherwise show only on a cluster, or never: a default stands in for them."""
+    accelerator = probe.rt.accelerator
+    members = {name: each for name, each in vars(Accelerator).items() if not name.startswith("_")}
+    own = {name for base in type(accelerator).__mro__ if base is not Accelerator for name in vars(base)}
+    for name in sorted(own - set(members)):
+        if not name.startswith("_") and (meant := nearest(name, set(members) - own, cutoff=0.95)):
+            probe.expect(f"the name of the attribute {name}", name, meant, f"Accelerator.{meant}")
+    for name in (name for name, default in members.items() if isinstance(default, bool)):
+        probe.expect(f"that {name} is a method", callable(getattr(accelerator, name)), False, f"Accelerator.{name}")
+    meaning = accelerator.explain(ValueError("a mistake in the script"))
+    probe.expect("the meaning of a script's own exception", meaning, None, "Accelerator.explain")
+
+
 def teardown(probe: Probe) -> None:
     rt = probe.rt
     try:
@@ -95,4 +111,5 @@ CHECKS = (
     Check(placement, "Accelerator.device, Accelerator.transfer and Strategy.prepare_model"),
     Check(precision, "Accelerator.precisions and Accelerator.autocast", precisions=None),
     Check(random_state, "Accelerator.manual_seed, Accelerator.get_rng_state and Accelerator.set_rng_state"),
+    Check(declarations, "Accelerator.explain"),
 )

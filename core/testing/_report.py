@@ -8,6 +8,7 @@ from typing import Any
 from attrs import field, frozen
 
 Event = Mapping[str, Any]
+_LAUNCH = "Accelerator.launch_variables and Strategy.launch"
 
 
 @frozen(kw_only=True)
@@ -78,7 +79,7 @@ def merge(planned: Mapping[str, Any], events: Sequence[Event], ending: str | Non
             by_check.setdefault((event["name"], event["precision"]), {})[event["rank"]] = event
     results = [_result(list(ranks.values()), ending) for ranks in by_check.values()]
     if ending and not any(event.get("hung") or event["seconds"] is None for event in _last(by_check)):
-        event = {"name": "launch", "precision": "any", "look_at": "Strategy.launch", "seconds": None, "problem": None}
+        event = {"name": "launch", "precision": "any", "look_at": _LAUNCH, "seconds": None, "problem": None}
         results.append(_result([event], ending))
     return Report(**facts, checks=tuple(results))
 

@@ -95,7 +95,8 @@ def _empty_strided(size, stride, *, dtype=None, **_):
 
 
 def _copy_from(source, target, non_blocking=False):
-    getattr(target, "inner", target).copy_(getattr(source, "inner", source))
+    ours, theirs = (each.inner if isinstance(each, SimTensor) else each for each in (target, source))
+    ours.copy_(theirs)
     return target
 
 

@@ -136,6 +136,14 @@ def no_kernel(*_):
         ({"transfer": nudged}, "element [1, 2] is 258.66668701171875 and should be 258.6666564941406", "transfer"),
         ({"synchronize": synchronize}, "the driver is asleep", "synchronize"),
         ({"memory_stats": lambda self, device: {"peak": -1}}, "but got {'peak': -1}", "memory_stats"),
+        ({"launch_variable": fail}, "to be 'launch_variables'", "launch_variables"),
+        ({"has_subgroups": fail}, "that has_subgroups is a method", "has_subgroups"),
+        ({"explain": lambda self: None}, "takes 1 positional argument", "explain"),
+        (
+            {"launch_variables": lambda self, ranks: {"A": 1}},
+            "returned {'A': 1}",
+            "launch_variables and Strategy.launch",
+        ),
         ({"transfer": no_kernel}, "Could not run", "the device's kernel for aten::tanh.out"),
     ],
 )
@@ -152,7 +160,7 @@ def test_only_the_declared_dtypes_are_sent():
 
     core.testing.assert_conforms(plugins=[Faulty(strategy={"all_gather": all_gather})])
     declared = Faulty({"precisions": ("32", "16-true")}, {"all_gather": all_gather})
-    assert "torch.float16" in core.testing.check(plugins=[declared], precision="32").checks[4].problem
+    assert "torch.float16" in core.testing.check(plugins=[declared], precision="32").checks[5].problem
 
 
 def test_results_are_on_the_screen_before_the_run_ends(tmp_path):
@@ -166,7 +174,7 @@ def test_results_are_on_the_screen_before_the_run_ends(tmp_path):
             return (yield)
     """
     process = start("core", "check", "--precision", "32", env=as_plugin(tmp_path, source))
-    lines = [process.stdout.readline() for _ in range(14)]
+    lines = [process.stdout.readline() for _ in range(15)]
     (tmp_path / "go").touch()
     assert lines[-1] == "clipping at precision 32 passed.\n"
     finish(process)

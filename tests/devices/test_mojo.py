@@ -52,6 +52,8 @@ def test_set_up_seeding_and_transfers(mojo):
 
 TRAINING = """
     import copy, torch, core
+    from functools import partial
+    from operator import attrgetter
     from torch import nn
     from torch.utils.data import DataLoader, TensorDataset
 
@@ -70,7 +72,15 @@ TRAINING = """
             rt.optimizer_step(optimizer)
             optimizer.zero_grad()
 
+    def on_the_cpu(operator, tensor, *args):
+        return operator(tensor.cpu(), *args).to(tensor.device)
+
     with core.Runtime(seed=0, timeout=2900) as rt:
+        kernels = torch.library.Library("aten", "IMPL")
+        # Weighing and comparing the ranks takes these kernels too, which the back end lacks.
+        for name in ("nan_to_num.default", "view.dtype") if rt.world_size > 1 else ():
+            operator = attrgetter(name)(torch.ops.aten)
+            kernels.impl(operator, partial(on_the_cpu, operator), "PrivateUse1")
         data = TensorDataset(torch.randn(23, 4), torch.randn(23, 3))
         plain = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
         epoch(**(state := start()))

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 from launchers import fake_flux, write_apinfo
-from support import finish, free_port, run, start, told, write
+from support import by_hand, finish, free_port, run, start, told, write
 
 import core
 
@@ -228,3 +228,9 @@ def is_taken(port):
     except OSError:
         return True
     return False
+
+
+def test_processes_that_were_told_of_different_sizes_all_say_so_at_once(tmp_path):
+    script = write(tmp_path / "train.py", "import core; core.Runtime()")
+    for result in by_hand(script, {}, {"WORLD_SIZE": 3}):
+        assert "Give all of them the same WORLD_SIZE" in result.stderr

@@ -121,6 +121,7 @@ REFUSED = [
     ),
     (STEP | {"SLURM_STEP_NODELIST": "a[1-99999]b[1-999999999]"}, "more than 100,000 hosts"),
     (STEP | PLAIN | {"WORLD_SIZE": 3}, "RANK=1 contradicts SLURM_PROCID=2"),
+    (STEP | {"MASTER_ADDR": "a:1"}, "its port in MASTER_PORT"),
     (STEP | {"MASTER_PORT": 70000}, "MASTER_PORT='70000'"),
     (OPEN_MPI, "-x MASTER_ADDR=HOST"),
     (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": 5}, "OMPI_COMM_WORLD_LOCAL_SIZE=5 cannot be above"),

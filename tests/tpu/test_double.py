@@ -76,6 +76,36 @@ def test_each_rank_is_told_a_count_that_the_host_cannot_run(tmp_path):
         assert "A host with TPU v6e cannot run 2 ranks. It can run 1 or 4" in result.stderr
 
 
+@slow
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("core.Runtime(devices=[1])", "holds TPU device 0, and cannot change to 1"),
+        ("core.launch(id)", "Another process holds"),
+    ],
+)
+def test_a_process_keeps_its_device(two, line, words):
+    assert words in run("python", "-c", f"import core; core.Runtime().close(); {line}", env=two, code=1).stderr
+
+
+@slow
+@pytest.mark.parametrize("words", ["--strategy ddp", "--mesh tensor=2"])
+def test_ignored_labels_are_weighed_as_in_one_process(tmp_path, two, words):
+    source = """
+        import torch, core
+        from support import assert_parity
+        labels = torch.tensor([0, 1, -100, -100, 2, 1, 0, -100, 2, 1, 1])
+        data = torch.utils.data.TensorDataset(torch.randn(11, 4, generator=torch.manual_seed(0)), labels)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+        with core.Runtime(timeout=60) as rt:
+            def loss(model, x, y):
+                return torch.nn.functional.cross_entropy(model(x), y)
+            assert_parity(rt, model, data, loss, batch=3, atol=1e-5, plan={"0": "column", "2": "row"})
+    """
+    variables = two | {"PYTHONPATH": f"{two['PYTHONPATH']}:{ROOT / 'tests'}"}
+    run("core", "run", *words.split(), write(tmp_path / "train.py", source), env=variables)
+
+
 HANG = """
     import time, torch, core
     with core.Runtime(timeout=6, strategy="{strategy}") as rt:

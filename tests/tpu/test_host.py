@@ -69,6 +69,28 @@ def test_a_tpu_that_cannot_be_used_draws_a_warning_with_the_cure(machine, tmp_pa
     assert words in chosen.warnings()[0]
 
 
+@pytest.mark.parametrize("sign", [{"TPU_WORKER_ID": "1"}, {"TPU_TOPOLOGY": "2x4", "TPU_WORKER_HOSTNAMES": "a"}])
+def test_a_host_of_a_pod_that_cannot_find_the_others_stops_unless_it_is_to_train_alone(machine, monkeypatch, sign):
+    machine(4)
+    for name, value in sign.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(core.CoreError, match="shows a TPU pod, but TPU_WORKER_HOSTNAMES names no other host"):
+        select().check_not_alone()
+    (alone := select(environment="local")).check_not_alone()
+    assert alone.accelerator.launch_variables(4)[slices.TOPOLOGY] == "2,2,1"
+
+
+@pytest.mark.parametrize("name", ["TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"])
+def test_only_the_visible_devices_are_used(machine, monkeypatch, name):
+    machine(4)
+    monkeypatch.setenv(name, " 2")
+    assert select().config.device_count == 1
+    for wrong in ("7", "1,1", "abc"):
+        monkeypatch.setenv(name, wrong)
+        with pytest.raises(core.CoreError, match=f"{name}='{wrong}' is not valid"):
+            select()
+
+
 def variables(kind, chips, ranks, **environ):
     found = slices.variables(environ, host.Tpus(host._BY_PCI_ID[kind], chips), ranks)
     return found.get(slices.TOPOLOGY), slices.listed(found, slices.ADDRESSES)

@@ -202,7 +202,7 @@ class Backward:
         ]
         if len(set(self.strategy.all_gather_bytes(hash(tuple(needed)).to_bytes(8, "big", signed=True), None))) > 1:
             flags = torch.tensor(needed, dtype=torch.int64, device=self.strategy.device)
-            needed = self.strategy.all_reduce(flags, "max", None).tolist()
+            needed = self.strategy.all_reduce(flags, "max", None).cpu().tolist()
         self.order.announce(order.END_OF_BACKWARD)
         self._finish(needed)
 
@@ -258,4 +258,4 @@ def _refuse_chosen_inputs(gradients: Any) -> None:
 
 def _sums(tensor: Tensor) -> list[float]:
     wide = torch.promote_types(tensor.dtype, torch.float32)
-    return torch.stack([tensor.detach().sum(dtype=wide), tensor.detach().norm(dtype=wide)]).nan_to_num().tolist()
+    return torch.stack([tensor.detach().sum(dtype=wide), tensor.detach().norm(dtype=wide)]).nan_to_num().cpu().tolist()

@@ -26,10 +26,15 @@ def create_accelerator(config: core.Config) -> core.Offer | core.Decline:
 
 
 @core.hookimpl
-def detect_environment(environ: Mapping[str, str], accelerator: core.Accelerator) -> core.Offer | core.Decline:
+def detect_environment(
+    config: core.Config, environ: Mapping[str, str], accelerator: core.Accelerator
+) -> core.Offer | core.Decline:
     if not isinstance(accelerator, Tpu):
         return core.Decline("tpu", "it is for the tpu accelerator")
     if len(hosts := slices.listed(environ, slices.HOSTS)) < 2:
+        if sign := slices.sign_of_a_pod(environ, accelerator.tpus):
+            reason = f"{sign} shows a TPU pod, but {slices.HOSTS} names no other host, so this one would train alone"
+            return core.Decline("tpu", f"{reason}. {slices.HOW_TO_JOIN}", stop=config.strategy != "single")
         return core.Decline("tpu", f"{slices.HOSTS} names no other host")
     if environ.get("RANK", "").strip():
         return core.Decline("tpu", "RANK is set, so a launcher has numbered this process")

@@ -13,6 +13,10 @@ import core
 from plugins_tpu.host import Tpus
 
 TOPOLOGY, ADDRESSES, HOSTS = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "TPU_WORKER_HOSTNAMES"
+HOW_TO_JOIN = (
+    f"On a pod, start one `core run SCRIPT` on every host, with its shape in {TOPOLOGY}, such as 4x4, and unless a "
+    f"scheduler starts them, with the hosts in {HOSTS} and each one's place there in TPU_WORKER_ID"
+)
 _FIRST_PORT = 8070  # as in TorchTPU's own launch scripts
 
 
@@ -45,6 +49,16 @@ def given_topology(environ: Mapping[str, str], tpus: Tpus) -> tuple[int, ...] | 
                 )
             sizes, per_chip = [int(size) for size in re.findall(r"[0-9]+", text)], tpus.generation.devices_per_chip
             return (*sizes, *[1, per_chip][len(sizes) - 2 : 1 + (per_chip > 1)])
+    return None
+
+
+def sign_of_a_pod(environ: Mapping[str, str], tpus: Tpus) -> str | None:
+    """Name what shows other hosts, where no variable lists them."""
+    if (index := environ.get("TPU_WORKER_ID", "").strip()) not in ("", "0"):
+        return f"TPU_WORKER_ID={index}"
+    with contextlib.suppress(core.CoreError):  # `variables` reports it
+        if (size := math.prod(given_topology(environ, tpus) or ())) > tpus.count:
+            return f"The topology, with {size} devices,"
     return None
 
 

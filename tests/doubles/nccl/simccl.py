@@ -72,16 +72,20 @@ def _dispatch(cls, function, types, args=(), kwargs=None):
     if not stream.is_busy() or function.is_view or torch.Tag.inplace_view in function.tags:
         return run_now(cls, function, types, args, kwargs)
 
-    # The shapes come from a run on copies of what is there now. The numbers follow when the stream gets here.
+    # The shapes come from a run on zeros, which are valid indices too. The numbers follow when the stream gets here.
     def copied(leaf):
-        return cls(leaf.inner.clone()) if isinstance(leaf, cls) else leaf
+        return cls(torch.zeros_like(leaf.inner)) if isinstance(leaf, cls) else leaf
 
     def held(leaf):  # a CPU tensor is copied at the call
         return leaf.inner if isinstance(leaf, cls) else leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
     copies = tree_map(copied, (args, kwargs))
     originals = {id(new): old for new, old in zip(tree_leaves(copies), tree_leaves((args, kwargs)), strict=True)}
-    shaped = run_now(cls, function, types, *copies)
+    try:
+        shaped = run_now(cls, function, types, *copies)
+    except RuntimeError:  # as in a division of integers
+        stream.wait()
+        return run_now(cls, function, types, args, kwargs)
     result = tree_map(lambda leaf: originals.get(id(leaf), leaf), shaped)
     outputs = [None if id(leaf) in originals else _inner(leaf) for leaf in tree_leaves(shaped)]
     later, named = tree_map(held, (args, {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs))

@@ -63,7 +63,7 @@ class Started:
         try:
             fcntl.flock(self.chip, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            raise RuntimeError(f"simtpu: another process holds {self.chip.name}") from None
+            raise RuntimeError(f"simtpu: open({self.chip.name}): Device or resource busy") from None
 
 
 def start(device=None):
