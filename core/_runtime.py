@@ -37,6 +37,7 @@ from core._distributed.stopping import Stopping
 from core._model import view
 from core._model.calls import Calls
 from core._model.context import Context
+from core._model.mixing import MixedLosses
 from core._model.plans import Plan
 from core._model.precision import Casts
 from core._model.preparation import Preparation
@@ -144,8 +145,9 @@ class Runtime:
             groups.model, context.models, context.randomness, context.marker, same_data, context.exact
         )
         self._collectives = Collectives(groups, partial(gather, self), tracker.check_no_fillers)
-        norms = SyncNorms(groups, lambda: None if self._closed or self._unsharded.models else tracker.fillers())
-        context.events.placing.append(norms.adopt)
+        for kind in (SyncNorms, MixedLosses):
+            part = kind(groups, lambda: None if self._closed or self._unsharded.models else tracker.fillers())
+            context.events.placing.append(part.adopt)
         self._samples = Samples(self._collectives, tracker, groups.data)
         self._loaders, gradients = Loaders(context, calls, tracker), Gradients(context, tracker)
         if groups.model.world_size > 1:  # these two listen to the context's events

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import core
 from builtin_plugins.libraries import compat
+from builtin_plugins.libraries.balancing import Balancing, has_balancing_loss
 from builtin_plugins.libraries.models import check_plain, in_own_class, is_instance, renaming, unsplittable_modules
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ class Pretrained(core.Description):
     def __init__(self, model: Any) -> None:
         self._model, self._plan = in_own_class(model), compat.tensor_plan(model)
         self._converts = find_spec("transformers.core_model_loading") is not None  # from version 5 on
+        self.mixes_samples, self._balancing = has_balancing_loss(model), Balancing(model)
+
+    def call(
+        self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], add_up: Callable[[Tensor], Tensor]
+    ) -> Any:
+        return self._balancing.call(forward, args, kwargs, add_up)
 
     def plan(self) -> Mapping[str, str]:
         return {path: _STYLES[style] for path, style in self._plan.items() if style in _STYLES}

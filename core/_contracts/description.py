@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
@@ -29,14 +29,26 @@ class Conversion:
 class Description:
     """What a library knows of one model, as the answer to `describe_model`. The defaults say nothing special.
 
-    The model may be sharded, and one rank may ask alone, so no method may call it or read its weights. Keys are those
-    of its `state_dict`, without the levels that compiling and checkpointing add.
+    The model may be sharded, and one rank may ask alone, so no method but `call` may run it or read its weights. Keys
+    are those of its `state_dict`, without the levels that compiling and checkpointing add.
 
     Attributes:
         weights_name: The name of the weights' file in a folder, without `.safetensors`.
+        mixes_samples: Its forward may compute a loss that is no mean over samples, such as a router's balancing loss.
     """
 
     weights_name: str = "model"
+    mixes_samples: bool = False
+
+    def call(
+        self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], add_up: Callable[[Tensor], Tensor]
+    ) -> Any:
+        """Run `forward`, and return its outputs with that loss as it is on the global batch.
+
+        With `mixes_samples`, each call that records gradients on several data ranks comes here. `add_up` sums a flat
+        tensor over those ranks, without the fillers and with gradients. It is a collective.
+        """
+        return forward(*args, **kwargs)
 
     def plan(self) -> Mapping[str, str]:
         """Return the default plan for the tensor axis: `"column"` or `"row"` by paths such as `"layers.*.up"`."""

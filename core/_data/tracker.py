@@ -261,8 +261,9 @@ class BatchTracker:
         found = {each.last.fillers for each in passes} or {(), *(split.fillers for split in self._kept)}
         if len(found) > 1 or (any(found) and any(each.is_ahead for each in passes)):
             raise CoreError(
-                "SyncBatchNorm may be running on any of several batches, of which one leaves a rank only a filler. "
-                "Set drop_last=True on the loaders. Or use each batch by itself, before you fetch the next."
+                "A balancing loss or a SyncBatchNorm may be running on any of several batches, of which one leaves a "
+                "rank only a filler. Set drop_last=True on the loaders. Or use each batch by itself, before you fetch "
+                "the next."
             )
         return None if passes and all(each.last.replicated for each in passes) else found.pop()
 

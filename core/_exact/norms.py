@@ -20,10 +20,10 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, context.comm), None
+        return summed(gradient, context.comm), None
 
 
-def _summed(flat: Tensor, comm: Communicator | None) -> Tensor:
+def summed(flat: Tensor, comm: Communicator | None) -> Tensor:
     result: Tensor = _Sum.apply(flat, comm) if comm else flat  # type: ignore[no-untyped-call]
     return result
 
@@ -45,11 +45,11 @@ def batch_norm(
     dims, shape = [0, *range(2, input.dim())], [-1, *[1] * (input.dim() - 2)]
     share = 0.0 if is_filler else 1.0
     own = values.sum(dims)
-    sums = _summed(torch.cat([own, torch.full_like(own[:1], input.numel() // input.shape[1])]) * share, comm)
+    sums = summed(torch.cat([own, torch.full_like(own[:1], input.numel() // input.shape[1])]) * share, comm)
     count = sums[-1].detach()
     mean = sums[:-1] / count
     centred = values - mean.reshape(shape)
-    squares = _summed((centred * centred).sum(dims) * share, comm)
+    squares = summed((centred * centred).sum(dims) * share, comm)
     if running_mean is not None and running_var is not None:
         # Through `data`, as torch's kernel does it: a backward that is still to come may have saved them.
         running_mean.data.lerp_(mean.detach().to(running_mean.dtype), momentum)
