@@ -139,14 +139,15 @@ def test_twenty_seeds_give_no_false_alarm(tmp_path, precision):
 
 
 def peak_memory(steps):
-    process, peaks = start("core", "verify", *TWO, "--steps", steps, SCRIPT, "epochs", steps), {}
+    process, sizes = start("core", "verify", *TWO, "--steps", steps, SCRIPT, "epochs", steps), {}
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             for each in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
-                peaks[each.pid] = max(peaks.get(each.pid, 0), each.memory_info().rss)
+                sizes.setdefault(each.pid, []).append(each.memory_info().rss)
         time.sleep(0.1)
     finish(process)
-    return sum(peaks.values())
+    # A child that is caught between its fork and its exec shows all of its parent's memory.
+    return sum(max(each) for each in sizes.values() if len(each) > 2)
 
 
 @slow

@@ -103,7 +103,7 @@ def variables(kind, chips, ranks, **environ):
 def test_one_host_is_a_slice_on_free_ports(kind, chips, ranks, topology):
     found, addresses = variables(kind, chips, ranks, TPU_WORKER_HOSTNAMES="localhost")
     assert (found, len(set(addresses))) == (topology, ranks)
-    assert all(each.startswith("localhost:") for each in addresses)
+    assert all(10000 <= int(each.removeprefix("localhost:")) < 20000 for each in addresses)
 
 
 @pytest.mark.parametrize("hosts", ["a,b", " a, b,\r\n", "a b"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import re
 import socket
 from collections import Counter
@@ -17,6 +18,7 @@ HOW_TO_JOIN = (
     f"On a pod, start one `core run SCRIPT` on every host, with its shape in {TOPOLOGY}, such as 4x4, and unless a "
     f"scheduler starts them, with the hosts in {HOSTS} and each one's place there in TPU_WORKER_ID"
 )
+_LOCAL_PORTS = range(10000, 20000)
 _FIRST_PORT = 8070  # as in TorchTPU's own launch scripts
 
 
@@ -111,5 +113,11 @@ def variables(environ: Mapping[str, str], tpus: Tpus, ranks: int) -> dict[str, s
 
 
 def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Draw ports from below those that Linux hands out, which any connection could take before the ranks start."""
+    ports = []
+    for port in random.SystemRandom().sample(_LOCAL_PORTS, len(_LOCAL_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise core.CoreError(f"This host has no {count} free ports from 10000 to 19999. Name others in {ADDRESSES}.")
