@@ -61,7 +61,8 @@ def test_a_weighted_mean_is_that_of_the_global_batch(rt, loss, samples):
 
 
 def compiled(model, x, y):
-    return torch.compile(F.cross_entropy, backend="aot_eager")(model(x).flatten(0, 1), y.flatten())
+    loss = torch.compile(lambda *args: F.cross_entropy(*args), backend="aot_eager")  # torch 2.9 skips its own functions
+    return loss(model(x).flatten(0, 1), y.flatten())
 
 
 HIDDEN = {
