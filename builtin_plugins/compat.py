@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -117,6 +118,17 @@ def end_forward(block: Any, output: Any) -> Any:
 def begin_backward(block: Any) -> None:
     """Gather a block's weights from a hook, unless they are there, and have its gradients reduced."""
     block._get_fsdp_state()._pre_backward(None)
+
+
+def before_post_backward(block: Any, callback: Callable[[], None]) -> None:
+    """Call `callback` whenever `fully_shard` is about to reduce what gradients the block has."""
+
+    def post_backward(reduce: Callable[..., None], *args: Any) -> None:
+        callback()
+        reduce(*args)
+
+    for group in _fsdp_groups(block):
+        group.post_backward = functools.partial(post_backward, group.post_backward)
 
 
 def reset_after_error(block: Any) -> None:

@@ -23,7 +23,7 @@ from core._utils import compat
 
 ranks = Ranks(2)
 SOURCES = [
-    path for folder in ("core", "builtin_plugins", "plugins_cuda/src", "plugins_xla/src")
+    path for folder in ("core", "builtin_plugins", "plugins_cuda/src", "plugins_tpu/src", "plugins_xla/src")
     for path in (ROOT / folder).rglob("*.py")
 ]  # fmt: skip
 
@@ -201,6 +201,14 @@ def test_the_insides_of_dtensor(rt):
     assert (DTensor.from_local(local, equal, [Shard(0)]) + 1).device_mesh is equal
     builtin.let_go_of_groups(equal)
     assert "ProcessGroup" not in repr(vars(equal))
+
+
+@ranks.case(each=[{"mesh": "shard=2"}])
+def test_before_post_backward(rt):
+    block, seen = fully_shard(nn.Linear(2, 2), mesh=rt.mesh["shard"]), []
+    builtin.before_post_backward(block, lambda shard=block.weight: seen.append(shard.grad))
+    block(torch.ones(2)).sum().backward()
+    assert (seen, block.weight.grad.full_tensor().sum()) == ([None], 4)
 
 
 @ranks.case(each=[{"mesh": "shard=2"}])

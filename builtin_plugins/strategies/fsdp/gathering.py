@@ -40,7 +40,10 @@ class Block:
         self._stamps: list[Any] | None = None  # of the weights, as the running call found them
         self._number = backward.blocks = backward.blocks + 1
         module.set_custom_all_gather(self._collective(dist.all_gather_single))
-        module.set_custom_reduce_scatter(self._collective(dist.reduce_scatter_single))
+        if all(mesh.size(-1) == 1 for mesh in compat.data_meshes_of(module)):  # torch may then allocate nothing
+            compat.before_post_backward(module, self._before_reducing_whole)
+        else:
+            module.set_custom_reduce_scatter(self._collective(dist.reduce_scatter_single))
         compat.remove_fsdp_hooks(module)
         module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
@@ -49,10 +52,7 @@ class Block:
                 tensors.wrap_forward(inner, self.run)
 
     def _collective(self, function: Callable[..., Any]) -> Any:
-        """Make the object by which `fully_shard` gathers or reduces, so that each collective is announced first.
-
-        That happens when it allocates, because with replicas alone it goes from there to an all-reduce of its own.
-        """
+        """Make the object by which `fully_shard` gathers or reduces, so that each collective is announced first."""
 
         def run(output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
             return function(output_tensor, input_tensor, **options)
@@ -61,11 +61,19 @@ class Block:
         return run
 
     def _allocate(self, reduces: bool, size: Sequence[int], **options: Any) -> Tensor:
+        self._announce(reduces, size)
+        return torch.empty(size, **options)
+
+    def _before_reducing_whole(self) -> None:
+        """Announce the reduction of a block that has one shard, which goes straight to an all-reduce, if to any."""
+        if self.module in self._backward.reached and (trained := sum(each.requires_grad for each in self.shards)):
+            self._announce(True, [trained])
+
+    def _announce(self, reduces: bool, size: Sequence[int]) -> None:
         self._backward.order.announce(hash((self._number, reduces, *size, compat.current_backward() == -1)))
         self._backward.strategy.count_collective()
         for shard in self.shards if reduces else ():
             self._backward.had_gradient.setdefault(shard, shard.grad is not None)
-        return torch.empty(size, **options)
 
     def _shown(self) -> list[Any]:
         return [getattr(module, name, None) for module, name in self._slots]
@@ -177,20 +185,21 @@ class Backward:
 
     Attributes:
         blocks: How many blocks have been made, in all models.
+        reached: The modules of the blocks that the running backward has come to.
         used: The shards whose gathered weights have got a gradient on this rank.
         had_gradient: For each shard that has been reduced, whether it had a gradient before.
     """
 
     def __init__(self, strategy: ProcessGroupStrategy, order: order.Order) -> None:
         self.strategy, self.order, self.blocks = strategy, order, 0
-        self._reached: set[Any] = set()  # the modules of blocks
+        self.reached: set[Any] = set()
         self.used, self.had_gradient = set[Tensor](), dict[Tensor, bool]()
 
     def reach(self, module: Any) -> None:
         """Note that the running backward has come to a block. One that it does not come to has nothing to send."""
-        if not self._reached:  # the second callback comes after those of `fully_shard`, which reduce the last blocks
+        if not self.reached:  # the second callback comes after those of `fully_shard`, which reduce the last blocks
             compat.queue_callback(lambda: compat.queue_callback(self._end))
-        self._reached.add(module)
+        self.reached.add(module)
         module.set_reduce_scatter_unused_params(True, recurse=False)
 
     def _end(self) -> None:
@@ -208,16 +217,16 @@ class Backward:
 
     def recover(self) -> None:
         """Drop what is left of a backward that has raised."""
-        for module in self._reached:
+        for module in self.reached:
             compat.reset_after_error(module)
         self._finish(self.had_gradient.values())
 
     def _finish(self, needed: Iterable[bool]) -> None:
         for shard, is_needed in zip(self.had_gradient, needed, strict=True):
             shard.grad = shard.grad if is_needed else None
-        for module in self._reached:
+        for module in self.reached:
             module.set_reduce_scatter_unused_params(False, recurse=False)
-        self._reached, self.used, self.had_gradient = set(), set(), {}
+        self.reached, self.used, self.had_gradient = set(), set(), {}
 
 
 class _Link(torch.autograd.Function):
