@@ -25,9 +25,11 @@ def failures(*words, env):
     return [each["problem"] for each in report["checks"] if not each["passed"]]
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=slow), "fsdp"])
-def test_it_conforms(two, strategy):
-    assert failures("--strategy", strategy, *["--precision", "32"] * (strategy == "fsdp"), env=two) == []
+@pytest.mark.parametrize(
+    "words", ["--precision 32", *(pytest.param(f"--strategy {each}", marks=slow) for each in STRATEGIES)]
+)
+def test_it_conforms(two, words):
+    assert failures(*words.split(), env=two) == []
 
 
 @slow

@@ -161,8 +161,10 @@ class XlaSpmd(XlaStrategy):
     def to_host(self, tensor: Tensor) -> Tensor:
         """Join the devices' parts on the host. `cpu()` would compile a graph that gathers them, at every call."""
         import torch
+        from torch_xla.core import xla_model
         from torch_xla.distributed import spmd
 
+        xla_model.wait_device_ops()  # the last step may still be running, and its parts cannot be read before it ends
         if not compat.is_split(tensor) or compat.is_pending(tensor):
             return super().to_host(tensor)
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
