@@ -58,13 +58,21 @@ def with_lora(model):
         {"name": "Qwen3Moe", "is_counted": True},
         {"wrap": "module"},
         {"wrap": "lora"},
-        {"wrap": "compiled"},
         {"strategy": "fsdp"},
         {"strategy": "fsdp", "wrap": "module"},
         {"mesh": "shard=2,tensor=2"},
     ]
 )
-def test_losses_and_gradients_are_one_processs(rt, **variant):
+def test_losses_and_gradients_are_those_of_one_process(rt, **variant):
+    compare(rt, **variant)
+
+
+@ranks.case(sizes=[2], slow=[2])
+def test_also_under_torch_compile(rt):
+    compare(rt, wrap="compiled")
+
+
+def compare(rt, **variant):
     name, wrap, is_counted = variant.get("name", "Mixtral"), variant.get("wrap"), variant.get("is_counted")
     reference = {"module": Wrapper, "lora": with_lora}.get(wrap, lambda model: model)(mixture(name))
     data = texts(4 * rt.data_world_size + 1)  # the last batch leaves the other ranks fillers
