@@ -85,7 +85,8 @@ class Changes:
     def zeroed(self, parameters: list[Tensor]) -> None:
         """Note that gradients were zeroed. A set starts anew once it has none left."""
         states = self._states
-        local = states.at(parameters, Stage.LOCAL) if self._comm.world_size > 1 else []
+        shared = parameters if self._comm.world_size > 1 else []
+        local = [each for each in shared if states.stage(each) is Stage.LOCAL or states.is_assigned(each)]
         self.forget(parameters, Stage.EMPTY)
         for each in (each for each in states.grouped(parameters) if each.has_history):
             if not states.at(states.grouped(self._models.parameters()).get(each, []), Stage.LOCAL, Stage.REDUCED):

@@ -87,6 +87,11 @@ class States:
             return grad is not None or stamp is not None
         return stamp[1]() is not grad or stamp[2] != self._version_of(grad)
 
+    def is_assigned(self, parameter: Tensor) -> bool:
+        """Tell whether the gradient is another tensor than the one that was stamped."""
+        stamp = self._stamps.get(id(parameter))
+        return parameter.grad is not None and (stamp is None or stamp[1]() is not parameter.grad)
+
     def grouped(self, parameters: Iterable[Tensor]) -> Members:
         found: Members = {}
         for parameter in parameters:

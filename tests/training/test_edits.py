@@ -155,3 +155,15 @@ def test_preparing_an_optimizer_for_each_parameter_takes_linear_time(rt, at_once
         return pstats.Stats(profile).total_calls
 
     assert calls(300) < 3.3 * calls(100)
+
+
+@ranks.case
+def test_a_gradient_that_one_rank_has_assigned_and_zeroed_is_zero_on_all(rt):
+    model, reference = mlp(), mlp()
+    model, ours = rt.prepare(model, SGD(model.parameters(), 0.1, weight_decay=0.5))
+    for each, optimizer in ((model, ours), (reference, SGD(reference.parameters(), 0.1, weight_decay=0.5))):
+        if each is reference or rt.is_global_zero:
+            each[0].bias.grad = torch.ones_like(each[0].bias)
+        optimizer.zero_grad(set_to_none=False)
+        rt.optimizer_step(optimizer) if each is model else optimizer.step()
+    assert_same(model.state_dict(), reference.state_dict())
