@@ -4,17 +4,20 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from core._contracts.accelerator import Accelerator
+from core._contracts.axis import Axis
 from core._contracts.config import Config
 from core._contracts.description import Conversion, Description
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, CoreWarning, LostPeerError, RankError
 from core._contracts.hookspecs import hookimpl
 from core._contracts.precision import Precision
+from core._contracts.sharding import Sharding
 from core._contracts.strategy import Strategy
 from core._contracts.values import Decline, Group, Job, Layout, Offer, StepResult
 
 __all__ = [
     "Accelerator",
+    "Axis",
     "Config",
     "Conversion",
     "CoreError",
@@ -30,6 +33,7 @@ __all__ = [
     "Precision",
     "RankError",
     "Runtime",
+    "Sharding",
     "StepResult",
     "Strategy",
     "hookimpl",

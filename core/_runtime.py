@@ -68,14 +68,17 @@ class Runtime:
         strategy: The same, for the strategy.
         environment: The same, for the environment.
         devices: A count or a list of indices, for each machine. Unset, it is what the launcher started, or 1.
-        mesh: How all devices share the work, as the sizes of the axes `replicate` (whole copies), `shard` (weights are
-            gathered for use) and `tensor` (a layer's work is split). One may be -1, and one that is left out is 1.
+        mesh: How all devices share the work, as the sizes of axes: `replicate` (whole copies), `shard` (weights are
+            gathered for use), and those of plugins, such as `expert`, `context` and `tensor`. One may be -1, and one
+            that is left out is 1.
         precision: `32` (the default), `64`, `bf16-mixed`, `16-mixed`, `bf16-true`, `16-true`, or a plugin's.
         seed: Seeds Python, NumPy and torch. All ranks draw alike until training starts, and apart from then on.
         memory_format: `channels_last`, `channels_last_3d` or `contiguous_format`, for weights and inputs.
         timeout: How many seconds a rank waits for the others; 1800 by default.
         debug: Check that the ranks make the same collective calls, and hold the same weights after every step.
         exact: Make random layers, batch norm and augmentation give the same on any number of ranks.
+        recompute: Keep only each block's inputs, and run it again in the backward (activation checkpointing).
+        offload: Keep sharded weights, their gradients and their optimizer state on the host.
         options: Options by the name that they are for, such as `{"ddp": {"bucket_cap_mb": 50}}`.
         plugins: Modules or objects with hooks, used as if they were installed.
 
@@ -92,10 +95,10 @@ class Runtime:
         local_rank: This rank, among those of its machine.
         node_rank: The index of this machine.
         world_size: The number of ranks.
-        data_rank: Which part of each global batch this rank reads. The ranks of a tensor group read the same.
+        data_rank: Which part of each global batch this rank reads. Ranks along `context` and `tensor` read the same.
         data_world_size: The number of those parts.
         data_group: This rank and one for each other part, as the `group` of a collective. `None` if that is all ranks.
-        mesh: torch's `DeviceMesh` with all three axes, if `mesh` was given and the strategy has one. Else `None`.
+        mesh: torch's `DeviceMesh` with all axes, if `mesh` was given and the strategy has one. Else `None`.
     """
 
     def __init__(
@@ -112,6 +115,8 @@ class Runtime:
         timeout: float | None = None,
         debug: bool | None = None,
         exact: bool | None = None,
+        recompute: bool | None = None,
+        offload: bool | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         plugins: Sequence[object] | None = None,
     ) -> None:
@@ -199,9 +204,10 @@ class Runtime:
             *objects: Any of these, in any order.
             shard: For loaders. With `False`, every rank gets every batch. `"already"` says that the data is split by
                 rank already, and `"same"` that an iterable dataset is the same on all ranks. `True` checks the latter.
-            plan: For models. A map from paths such as `"layers.*.up"` to `"column"`, `"row"`, `"whole"` or torch's
-                `ParallelStyle` says how to split layers along the mesh's tensor axis, and is ignored without one. By
-                default a library may give its own model one. `"whole"` in place of a map keeps a model unsharded.
+            plan: For models. A map from paths such as `"layers.*.up"` to styles tells the mesh's axes what to split:
+                `"column"`, `"row"` or torch's `ParallelStyle` for `tensor`, `"sequence"` for `context`, `"experts"` for
+                `expert`, and `"whole"` for none. By default a library may give its own model one. `"whole"` in place of
+                a map keeps a model unsharded.
 
         Returns:
             The prepared objects, in order. For one object, that object.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import core
@@ -88,6 +89,11 @@ class ProcessGroupStrategy(core.Strategy):
 
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         return self._world.all_to_all(tensor, group)
+
+    def all_to_all_uneven(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], group: core.Group | None
+    ) -> Tensor:
+        return self._world.all_to_all_uneven(tensor, sent, received, group)
 
     def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
         return self._world.all_gather_bytes(data, group)

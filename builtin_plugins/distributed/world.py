@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
@@ -215,3 +215,12 @@ class World:
         received = torch.empty_like(sent := self._to_wire(tensor, group))
         dist.all_to_all_single(received, sent, group=group.handle if group else None)
         return self._from_wire(received, tensor.dtype)
+
+    def all_to_all_uneven(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], group: core.Group | None
+    ) -> Tensor:
+        wire = self._to_wire(tensor, group)
+        unit = tensor.element_size() // wire.element_size()
+        sizes = [[unit * count for count in counts] for counts in (received, sent)]
+        dist.all_to_all_single(result := wire.new_empty(sum(sizes[0])), wire, *sizes, group and group.handle)
+        return self._from_wire(result, tensor.dtype)

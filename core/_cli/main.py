@@ -19,11 +19,17 @@ _SETTINGS_HELP = {
     "strategy": ("NAME", "use this strategy in place of the best one"),
     "environment": ("NAME", "use this environment in place of the detected one"),
     "devices": ("N", "how many devices of each machine, or their indices: 0,2"),
-    "mesh": ("AXES", "how all devices share the work: replicate=2,shard=-1,tensor=2"),
+    "mesh": ("AXES", "how all devices share the work: shard=-1,expert=8,context=2,tensor=2"),
     "precision": ("P", f"{', '.join(PRECISIONS)}, or a plugin's"),
     "seed": ("N", "seed Python, NumPy and torch"),
     "memory_format": ("F", ", ".join(MEMORY_FORMATS)),
     "timeout": ("SECONDS", "how long a rank waits for the others (1800)"),
+}
+_SWITCHES_HELP = {
+    "debug": "check that ranks make the same collectives",
+    "exact": "make dropout and batch norm independent of the ranks",
+    "recompute": "save memory by running each block again in the backward",
+    "offload": "keep sharded weights and optimizer state on the host",
 }
 
 
@@ -39,10 +45,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "Each is also a variable, such as CORE_DEVICES.")
     for name, (metavar, text) in _SETTINGS_HELP.items():
         group.add_argument(flag(name), metavar=metavar, help=text)
-    group.add_argument("--debug", action="store_const", const=True, help="check that ranks make the same collectives")
-    group.add_argument(
-        "--exact", action="store_const", const=True, help="make dropout and batch norm independent of the ranks"
-    )
+    for name, text in _SWITCHES_HELP.items():
+        group.add_argument(flag(name), action="store_const", const=True, help=text)
 
 
 def build_parser() -> argparse.ArgumentParser:

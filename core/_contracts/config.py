@@ -149,6 +149,8 @@ class Config:
     timeout: float = _setting("timeout", _timeout, 1800.0)
     debug: bool = _setting("debug", _switch, False)
     exact: bool = _setting("exact", _switch, False)
+    recompute: bool = _setting("recompute", _switch, False)
+    offload: bool = _setting("offload", _switch, False)
     options: Mapping[str, Mapping[str, Any]] = _setting("options", _options, MappingProxyType({}))
     plugins: Sequence[object] = _setting("plugins", _plugins, ())
 

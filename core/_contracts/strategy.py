@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from core._contracts.config import Launch, flag
 from core._contracts.errors import CoreError, RankError, UsageError, describe
+from core._contracts.sharding import Sharding
 from core._contracts.values import Layout
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.nn import Module
     from torch.optim import Optimizer
 
-    from core import Accelerator, Config, Description, Environment, Group, Job
+    from core import Accelerator, Config, Environment, Group, Job
 
 
-class Strategy:
+class Strategy(Sharding):
     """How the ranks work together. The defaults run one rank on one device.
 
     For several ranks write `launch`, `all_gather` and `all_reduce`; the other collectives are built on these two
     unless you have faster ones. Each is handed one flat, contiguous, non-empty tensor on `device`, outside autograd.
     A `group` of `None` is all ranks. Keep a rank's state on `self`, never in a global: ranks may be threads.
+    What a strategy needs to serve a mesh or to shard weights is in its base class, `Sharding`.
 
     Attributes:
         name: The offer's name. Filled in if left empty.
         device: This rank's device, from `setup` on.
-        describe_model: Asks the plugins what a library knows of a module. The runtime sets it before `setup`.
         needs_launch_variables: No launcher of ours has set the accelerator's `launch_variables`. The runtime sets this
             before `setup`. A strategy that hands them to a machine's ranks itself then clears it.
-        axes: The axes of a mesh that it can serve. It is set aside where `config.mesh` needs another.
-        mesh: torch's mesh for `config.mesh`, from `setup` on, if the strategy has one.
         devices_per_rank: How many devices one rank drives.
         ranks_share_process: Ranks are threads, so they share the host's random generators.
         instead_of_threads: The strategy to recommend for what threads cannot do.
@@ -43,23 +40,17 @@ class Strategy:
             step, and stops if other buffers differ.
         broadcasts_buffers: The user has asked that every rank gets rank 0's buffers at each step instead.
         launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
-        shards_models: A rank holds a part of each weight, and the strategy averages those gradients itself.
-            Write `local_shard`, and shard in `prepare_model` and `shard_block`.
     """
 
     name: str = ""
     device: torch.device
-    describe_model: Callable[[Module], Description | None]
     needs_launch_variables: bool = False
-    axes: Collection[str] = ("replicate",)
-    mesh: DeviceMesh | None = None
     devices_per_rank: int = 1
     ranks_share_process: bool = False
     instead_of_threads: str = "another strategy"
     syncs_buffers: bool = True
     broadcasts_buffers: bool = False
     launch_options: Collection[str] = ()
-    shards_models: bool = False
 
     def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:
         self.config = config
@@ -164,36 +155,9 @@ class Strategy:
             batches_per_rank=max(1, self.devices_per_rank // tensor),
         )
 
-    def use_plan(self, model: Module, plan: Mapping[str, Any] | None) -> None:
-        """Take note of how to split a model along the tensor axis. Called before its `blocks` are asked for.
-
-        `plan` maps the full path of a `Linear` or an `Embedding` to `"column"` or `"row"`, and any path to an object
-        of the user's. Its sizes divide. `None` asks to keep the model whole; with `shards_models` the runtime does
-        that itself, by showing the strategy no more of this model.
-        """
-
     def prepare_model(self, model: Module) -> Module:
         """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""
         return model
-
-    def blocks(self, model: Module) -> Sequence[Module]:
-        """List the submodules for `shard_block`, which runs before `prepare_model` so that no model is ever whole."""
-        return ()
-
-    def shard_block(self, block: Module) -> None:
-        """Shard one of the `blocks`, once it is on the device with rank 0's weights. Inner ones come first."""
-
-    def local_shard(self, tensor: Tensor) -> tuple[Sequence[tuple[Tensor, tuple[int, ...]]], bool] | None:
-        """Return this rank's boxes of a sharded tensor, and whether they are the copy that counts. Else `None`.
-
-        A box is a plain tensor in the sharded one's own memory, with the index at which it starts in each dimension.
-        Of the ranks that hold the same boxes exactly one counts, so that a norm has each number once.
-        """
-        return None
-
-    def suspend_sharding(self, model: Module) -> AbstractContextManager[Any]:
-        """Return a context in which the model's calls run no collective, for `Runtime.unsharded`."""
-        return nullcontext()
 
     def prepare_optimizer(self, optimizer: Optimizer) -> None:
         """Change an optimizer in place, or hook into it. Called again whenever its parameters may have changed.
@@ -210,10 +174,6 @@ class Strategy:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore that state, after an optimizer has been loaded. It is empty if another strategy wrote it."""
-
-    def wrap_method(self, model: Module, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what to call for a prepared model's public method, like `generate`, which may need whole weights."""
-        return method
 
     def place_batch(self, tensor: Tensor) -> Tensor:
         """Take one tensor of a batch to this rank's devices."""
@@ -269,6 +229,20 @@ class Strategy:
         rank = self.environment.global_rank
         rows = self.all_gather(tensor, group)
         return rows.reshape(len(rows), len(rows), -1)[:, group.ranks.index(rank) if group else rank].reshape(-1)
+
+    def all_to_all_uneven(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], group: Group | None
+    ) -> Tensor:
+        """Send `sent[i]` numbers to the i-th member, and join the `received[i]` that each sends. Any may be 0.
+
+        The default pads the parts to one length, for `all_to_all`.
+        """
+        import torch
+
+        longest = int(self.all_reduce(torch.tensor([max(1, *sent)]).to(self.device), "max", group))
+        padded = [torch.cat([part, part.new_zeros(longest - len(part))]) for part in tensor.split_with_sizes(sent)]
+        rows = self.all_to_all(torch.cat(padded), group).reshape(len(sent), longest)
+        return torch.cat([row[:length] for row, length in zip(rows, received, strict=True)])
 
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
         """Return every member's `data`, in rank order. All have the same length, which is small and never 0.

@@ -58,7 +58,8 @@ def start(selection: Selection, notices: list[str]) -> Groups:
         comm = Communicator(strategy)
         log("Rank %d of %d runs on %s at precision %s", comm.rank, comm.world_size, comm.device, config.precision)
         choices = {"accelerator": selection.accelerator.name, "strategy": strategy.name}
-        choices |= {name: getattr(config, name) for name in ("mesh", "precision", "seed", "debug", "exact")}
+        shared = ("mesh", "precision", "seed", "debug", "exact", "recompute", "offload")
+        choices |= {name: getattr(config, name) for name in shared}
         _compare(gather_objects(comm, choices))
         return Groups(CheckedCommunicator(comm) if config.debug and comm.world_size > 1 else comm)
     except BaseException:

@@ -77,7 +77,7 @@ class Preparation:
         with self.placement.replacing(module):
             self._strategy.use_plan(module, plan)
             is_hidden = plan is None and self._shards.in_use
-            self._place(module, set() if is_hidden else set(self._strategy.blocks(module)))
+            self._place(module, set(self._strategy.blocks(module) if self._shards.in_use and not is_hidden else ()))
             for tensor in adopted:  # its copies may have been built from different seeds
                 self._shards.fill(tensor, self._shards.whole(tensor))
             if not is_hidden:
