@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -41,6 +41,7 @@ from core._model.mixing import MixedLosses
 from core._model.plans import Plan
 from core._model.precision import Casts
 from core._model.preparation import Preparation
+from core._model.recompute import Recompute, check_can_recompute, explaining_mismatch
 from core._model.same_data import SameData
 from core._model.statistics import RunningStatistics
 from core._model.sync_norm import SyncNorms
@@ -124,6 +125,8 @@ class Runtime:
         gather, step = route(selection, "all_gather", Tensor), route(selection, "optimizer_step", StepResult)
         selection.strategy.describe_model = describer(selection)
         Casts.of(selection.precision)  # refuse a plugin's unknown dtype before any device starts
+        if selection.config.recompute:
+            check_can_recompute(selection.strategy)
         groups = start(selection, notices)
         comm = groups.world
 
@@ -153,6 +156,7 @@ class Runtime:
         for kind in (SyncNorms, MixedLosses):
             part = kind(groups, lambda: None if self._closed or self._unsharded.models else tracker.fillers())
             context.events.placing.append(part.adopt)
+        self._recompute = Recompute(context) if selection.config.recompute else None
         self._samples = Samples(self._collectives, tracker, groups.data)
         self._loaders, gradients = Loaders(context, calls, tracker), Gradients(context, tracker)
         if groups.model.world_size > 1:  # these two listen to the context's events
@@ -248,7 +252,8 @@ class Runtime:
         """
         if self._closed or self._unsharded.models:
             self._check_sharded("backward")
-        self._training.backward(loss, count, kwargs)
+        with explaining_mismatch() if self._recompute else nullcontext():
+            self._training.backward(loss, count, kwargs)
 
     def no_sync(self, model: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
         """Inside it, `backward` keeps gradients on their rank, unless this model is sharded. The result stays."""
@@ -459,6 +464,8 @@ class Runtime:
             return
         self._closed = True
         atexit.unregister(self._close_at_exit)
+        if self._recompute:
+            self._recompute.close()
         with ExitStack() as steps:  # the last runs first, and each runs whatever the others raise
             steps.callback(self.strategy.teardown)
             steps.callback(self._training.close, clean)

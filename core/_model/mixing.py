@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from torch import Tensor, nn
 from core._contracts.description import Description
 from core._distributed.layout import Groups
 from core._exact.norms import summed
+from core._model.forwards import WrappedForward
 from core._model.sync_norm import Fillers
 
 
@@ -29,12 +27,8 @@ class MixedLosses:
 
     def adopt(self, model: nn.Module) -> None:
         for module in model.modules() if self._groups.gradients.world_size > 1 else ():
-            # A strategy may have put its own wrapper around ours.
-            forward = inspect.unwrap(vars(module).get("forward", id), stop=lambda each: isinstance(each, _Forward))
-            if isinstance(forward, _Forward):
-                forward.losses = self
-            elif self.describe(module).mixes_samples:
-                vars(module)["forward"] = _Forward(module, module.forward, self)
+            if self.describe(module).mixes_samples:
+                _Forward.put_on(module, self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add_up(self, flat: Tensor) -> Tensor:
@@ -44,25 +38,15 @@ class MixedLosses:
         return summed(flat * (self._groups.data.rank not in fillers), self._groups.gradients)
 
 
-class _Forward:
-    """Stands in a module's `forward`. A copy of the module gets one of its own, and a pickle the plain method."""
-
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], losses: MixedLosses) -> None:
-        self._module, self.__wrapped__, self.losses = module, forward, losses
-        self._description: Description | None = None
+class _Forward(WrappedForward[MixedLosses]):
+    _description: Description | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # one rank may evaluate alone
             return self.__wrapped__(*args, **kwargs)
-        return self._described().call(self.__wrapped__, args, kwargs, self.losses.add_up)
+        return self._described().call(self.__wrapped__, args, kwargs, self.owner.add_up)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _described(self) -> Description:
-        self._description = self._description or self.losses.describe(self._module)
+        self._description = self._description or self.owner.describe(self.module)
         return self._description
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
-        return _Forward(copy.deepcopy(self._module, memo), copy.deepcopy(self.__wrapped__, memo), self.losses)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._module, "forward")
