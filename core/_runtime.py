@@ -157,7 +157,7 @@ class Runtime:
             part = kind(groups, lambda: None if self._closed or self._unsharded.models else tracker.fillers())
             context.events.placing.append(part.adopt)
         self._recompute = Recompute(context) if selection.config.recompute else None
-        self._samples = Samples(self._collectives, tracker, groups.data)
+        self._samples = Samples(self._collectives, tracker, groups)
         self._loaders, gradients = Loaders(context, calls, tracker), Gradients(context, tracker)
         if groups.model.world_size > 1:  # these two listen to the context's events
             RunningStatistics(context)
@@ -252,6 +252,8 @@ class Runtime:
         """
         if self._closed or self._unsharded.models:
             self._check_sharded("backward")
+        if count is not None and self._parts.gradients.reducer.pauses:
+            self._collectives.check_counting_apart()
         with explaining_mismatch() if self._recompute else nullcontext():
             self._training.backward(loss, count, kwargs)
 
@@ -327,10 +329,45 @@ class Runtime:
         self._collectives.broadcast_(value, src, group)
         return self._marker.flush(value)
 
-    def all_to_all(self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None) -> Tensor:
-        """Split evenly along `split_dim`, send part i to rank i, and join what arrives along `cat_dim`. Detached."""
-        self._begin("all_to_all", group, tensor, split_dim=split_dim, cat_dim=cat_dim)
-        return self._marker.flush(self._collectives.all_to_all(tensor, split_dim, cat_dim, group))
+    @overload
+    def all_to_all(
+        self, tensor: Tensor, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None, sync_grads: bool = False
+    ) -> Tensor: ...
+    @overload
+    def all_to_all(
+        self,
+        tensor: Sequence[Tensor],
+        split_dim: int = 0,
+        cat_dim: int = 0,
+        group: Group | None = None,
+        sync_grads: bool = False,
+    ) -> list[Tensor]: ...
+    def all_to_all(
+        self, tensor: Any, split_dim: int = 0, cat_dim: int = 0, group: Group | None = None, sync_grads: bool = False
+    ) -> Any:
+        """Send part i to the i-th rank, and return what arrives.
+
+        Args:
+            tensor: A tensor, which is split evenly. Or a list with a part for each rank, whose lengths may differ and
+                be 0. The result is then the list of what each rank has sent.
+            split_dim: The dimension along which a tensor is split, or in which the parts of a list may differ.
+            cat_dim: For a tensor, the dimension along which what arrives is joined.
+            group: The ranks that take part; all by default.
+            sync_grads: Let gradients flow back to the rank that has sent each part. Without it the result is detached.
+        """
+        options = {"split_dim": split_dim, "cat_dim": cat_dim, "sync_grads": sync_grads}
+        free_dim = split_dim if isinstance(tensor, list | tuple) else cat_dim if sync_grads else None
+        self._begin("all_to_all", group, tensor, free_dim, **options)
+        result = self._collectives.all_to_all(tensor, split_dim, cat_dim, group, sync_grads)
+        return self._end_exchange(result, group, sync_grads)
+
+    def _end_exchange(self, result: T, group: Group | None, sync_grads: bool) -> T:
+        """Run a detached result's collective now, or get ready for the one that the backward will make."""
+        if not (sync_grads and torch.is_grad_enabled()):
+            return self._marker.flush(result)
+        if group is None or len(group.ranks) == self.world_size:
+            self._parts.gradients.reducer.may_overlap = False
+        return result
 
     def gather_samples(self, tree: Any, pad_value: float | None = None) -> Any:
         """The current batch's per-sample outputs from all ranks, in order, each sample once.
@@ -341,18 +378,20 @@ class Runtime:
         self._check_open()
         return self._marker.flush(self._samples.gather(tree, pad_value))
 
-    def mean(self, value: Any, count: int | Tensor | None = None) -> Any:
+    def mean(self, value: Any, count: int | Tensor | None = None, sync_grads: bool = False) -> Any:
         """A mean over this rank's batch, such as its loss, as the mean over the global batch. It is a collective.
 
         Args:
             value: Tensors and numbers in any nesting. Each rank weighs by its share of the current batch.
             count: How many samples or tokens that mean is over, as for `backward`. The ranks then weigh by that.
+            sync_grads: Let gradients flow back, for a loss that is computed from such means.
 
         Returns:
-            The same on every rank, detached. It is NaN if all counts are 0.
+            The same on every rank, detached unless `sync_grads` is set. It is NaN if all counts are 0.
         """
-        self._begin("mean", None, value, counted=count is not None)
-        return self._marker.flush(self._samples.mean(value, self._training.accept_count(count)))
+        self._begin("mean", None, value, counted=count is not None, sync_grads=sync_grads)
+        result = self._samples.mean(value, self._training.accept_count(count), sync_grads)
+        return self._end_exchange(result, None, sync_grads)
 
     def barrier(self) -> None:
         """Wait for all ranks."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from core._contracts.errors import CoreError
 from core._data.tracker import BatchTracker, Split
 from core._distributed.collectives import Collectives, as_tensor
-from core._distributed.communicator import Communicator
+from core._distributed.layout import Groups
 from core._distributed.objects import gather_objects
 from core._distributed.reductions import weighted_means
+from core._exact.norms import summed
 from core._utils.trees import flatten, unflatten
 
 
@@ -42,14 +44,23 @@ def _holds_columns(items: Any, size: int) -> bool:
 
 
 class Samples:
-    def __init__(self, collectives: Collectives, tracker: BatchTracker, data: Communicator) -> None:
-        self._collectives, self._tracker, self._comm = collectives, tracker, data
+    def __init__(self, collectives: Collectives, tracker: BatchTracker, groups: Groups) -> None:
+        self._collectives, self._tracker, self._groups, self._comm = collectives, tracker, groups, groups.data
         self._were_columns: dict[int, bool] = {}
 
-    def mean(self, tree: Any, count: int | Tensor | None) -> Any:
+    def mean(self, tree: Any, count: int | Tensor | None, sync_grads: bool) -> Any:
         leaves = [leaf if isinstance(leaf, numbers.Real) else as_tensor(leaf, "mean") for leaf in flatten(tree)]
-        weight = self._tracker.weight_in_mean(count)
-        return unflatten(tree, weighted_means(self._comm, leaves, weight if count is None else count * bool(weight)))
+        share = (
+            self._tracker.weight_in_forward(count is not None) if sync_grads else self._tracker.weight_in_mean(count)
+        )
+        weight = share if count is None else count * bool(share)
+        add_up = self._add_up if sync_grads and torch.is_grad_enabled() else None
+        return unflatten(tree, weighted_means(self._comm, leaves, weight, add_up=add_up))
+
+    def _add_up(self, flat: Tensor) -> Tensor:
+        """Sum over the ranks, with a backward on each of them, since another rank's value may need a gradient."""
+        self._groups.mixes_gradients = True
+        return summed(flat if flat.requires_grad else flat.detach().requires_grad_(), self._comm)
 
     def gather(self, tree: Any, pad_value: float | None) -> Any:
         if not (leaves := _leaves(tree)):

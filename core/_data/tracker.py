@@ -20,6 +20,7 @@ from core._contracts.errors import CoreError
 from core._distributed.communicator import Communicator
 from core._distributed.objects import gather_objects
 from core._model.context import Context
+from core._utils import compat
 from core._utils.checksums import checksum
 from core._utils.graphs import nodes_of, scalar_nodes_of
 from core._utils.trees import tensor_leaves
@@ -103,6 +104,8 @@ class BatchTracker:
         self._count: Any = None  # of the latest backward
         self._latest: _Use | None = None  # the latest call, since the last batch or the end of a pass
         self._unaveraged = self.even  # the split of the last batch, unless a `mean` has come since
+        # The splits that means with gradients have used since the last backward, and before it.
+        self._averaged, self._averaged_before = set[Split](), set[Split]()
         context.events.called.append(self._note_call)
 
     def hand_out(self, current: Pass, split: Split, content: Any) -> None:
@@ -147,6 +150,7 @@ class BatchTracker:
     def weight_in_backward(self, loss: Tensor, count: Any, may_exchange: bool) -> float:
         """Return this rank's weight. For a loss with a `count`, it only matters whether that is 0."""
         passes, split, self._count = self._current(trains=True), self.even, count
+        self._averaged_before, self._averaged = self._averaged or self._averaged_before, set()
         self._check_order(passes if may_exchange else (), self._groups.model)
         if any(each.shares for each in self._seen):
             nodes = nodes_of(loss, is_last=lambda node: _MARK in node.metadata)
@@ -176,6 +180,28 @@ class BatchTracker:
         for each in passes:
             each.unused, each.unaveraged = 0, -torch.inf
         return split.weight(self._comm.rank, range(self._comm.world_size))
+
+    def weight_in_forward(self, is_counted: bool) -> float:
+        """Return the same for a `mean` within a loss. It may run inside a model, so it leaves the batch unused.
+
+        A checkpoint repeats it in the backward, where it has to get the same answer.
+        """
+        passes = self._current(torch.is_grad_enabled())
+        found = {each.last for each in passes} or {self.even, *self._kept}
+        if any(each.is_ahead for each in passes):
+            found |= {split for split, trains in self._seen.items() if trains or not torch.is_grad_enabled()}
+        if compat.current_backward() >= 0:
+            found = self._averaged or self._averaged_before or found
+        elif torch.is_grad_enabled():
+            self._averaged |= found
+        if len({each.fillers if is_counted else each.shares for each in found}) > 1:
+            raise CoreError(
+                "rt.mean(sync_grads=True) may be about several batches, and those are not split alike among the ranks. "
+                "Set drop_last=True on the loaders. Or use each batch by itself, before you fetch the next."
+            )
+        if not is_counted:
+            self.check_rows()
+        return next(iter(found)).weight(self._comm.rank, range(self._comm.world_size))
 
     def match_outputs(self, length: int) -> Split | None:
         """Return the split of the batch that this many per-sample outputs belong to, if they belong to one."""
@@ -268,10 +294,10 @@ class BatchTracker:
         return None if passes and all(each.last.replicated for each in passes) else found.pop()
 
     def check_no_fillers(self) -> None:
-        """Stop a gather with gradients as soon as it is known that a filler would be among its samples."""
+        """Stop a collective with gradients as soon as it is known that a filler would be among its samples."""
         if any(each.last.fillers or each.ending.fillers for each in self._current(trains=True)):
             raise CoreError(
-                "This loader's last batch has too few samples for all ranks, and all_gather(sync_grads=True) would "
+                "This loader's last batch has too few samples for all ranks, and a call with sync_grads=True would "
                 "take the fillers that the others get for samples. Set drop_last=True on the loader."
             )
 

@@ -16,6 +16,7 @@ from core._contracts.values import Group
 from core._distributed.layout import Groups
 from core._distributed.objects import broadcast_object
 from core._distributed.padding import pad_alike
+from core._distributed.parts import exchange_parts
 from core._distributed.reductions import check_op, reduce_flat, reduce_numbers
 from core._utils.seeds import derive
 from core._utils.trees import flatten, unflatten
@@ -48,6 +49,7 @@ class Collectives:
     def __init__(self, groups: Groups, gather_hook: GatherHook, check_no_fillers: Callable[[], None]) -> None:
         self._groups, self.comm, self._gather_hook = groups, groups.world, gather_hook
         self._check_no_fillers = check_no_fillers
+        self._mixes_in_subgroup = False
 
     def _check_no_repeats(self, call: str, group: Group | None) -> None:
         """Stop a call that joins or adds up the ranks' values if several of them have the same batch."""
@@ -56,6 +58,25 @@ class Collectives:
                 f"{call} goes over all ranks, and with this mesh {repeats} of them have the same batch, so it would "
                 f"take each sample {repeats} times. Give it group=rt.data_group. If you do mean all ranks, give it "
                 "group=rt.new_group(range(rt.world_size))."
+            )
+
+    def _note_mixing(self, group: Group | None, has_gradients: bool) -> None:
+        """Note that gradients will flow among a group, and stop if a filler would be among its samples."""
+        data = self._groups.layout.data
+        parts = {data[rank] for rank in group.ranks} if group else set(data)
+        if len(parts) == self._groups.data.world_size:
+            self._groups.mixes_gradients = True
+        elif len(parts) > 1:  # the other ranks may not know of it, so it cannot change what all of them exchange
+            self._mixes_in_subgroup = True
+        if has_gradients and len(parts) > 1:
+            self._check_no_fillers()
+
+    def check_counting_apart(self) -> None:
+        """Stop a counted backward inside `no_sync`, whose unit differs by rank, if gradients flow in a subgroup."""
+        if self._mixes_in_subgroup and not self._groups.mixes_gradients:
+            raise CoreError(
+                "Gradients flow within a group of only some ranks, by sync_grads=True, and inside no_sync each rank "
+                "weighs a count= by its own total. Leave out no_sync, which changes no result."
             )
 
     def new_group(self, ranks: Iterable[int]) -> Group:
@@ -87,10 +108,8 @@ class Collectives:
         if sync_grads or cat_dim is not None:
             self._check_no_repeats("all_gather", group)
         tensors = [as_tensor(leaf, "all_gather") for leaf in flatten(tree)]
-        if sync_grads and group in (None, self._groups.data.group):
-            self._groups.mixes_gradients = True
-            if any(tensor.requires_grad for tensor in tensors):
-                self._check_no_fillers()
+        if sync_grads:
+            self._note_mixing(group, any(tensor.requires_grad for tensor in tensors))
         return unflatten(tree, self.gather_tensors(tensors, group, sync_grads, cat_dim, pad_value))
 
     def gather_tensors(
@@ -178,17 +197,36 @@ class Collectives:
             self.comm.broadcast_into([as_tensor(leaf, "broadcast_") for leaf in leaves], src, group)
         return tree
 
-    @torch.no_grad()
-    def all_to_all(self, tensor: Tensor, split_dim: int, cat_dim: int, group: Group | None) -> Tensor:
+    def all_to_all(
+        self, given: Tensor | Sequence[Tensor], split_dim: int, cat_dim: int, group: Group | None, sync_grads: bool
+    ) -> Tensor | list[Tensor]:
         self._check(group)
-        tensor, ranks = as_tensor(tensor, "all_to_all"), self.comm.size(group)
+        is_list, records = isinstance(given, list | tuple), sync_grads and torch.is_grad_enabled()
+        tensors = [as_tensor(each, "all_to_all") for each in (given if is_list else [given])]
+        if sync_grads:
+            self._check_no_repeats("all_to_all", group)
+        if records:
+            self._note_mixing(group, any(each.is_floating_point() or each.is_complex() for each in tensors))
+        with torch.set_grad_enabled(records):
+            if is_list:
+                return exchange_parts(self.comm, tensors, split_dim, group)
+            return self._all_to_all_even(tensors[0], split_dim, cat_dim, group, sync_grads)
+
+    def _all_to_all_even(
+        self, tensor: Tensor, split_dim: int, cat_dim: int, group: Group | None, sync_grads: bool
+    ) -> Tensor:
+        ranks = self.comm.size(group)
         split_dim, cat_dim = _dimension(tensor, split_dim, "split_dim"), _dimension(tensor, cat_dim, "cat_dim")
         if tensor.shape[split_dim] % ranks:
             raise CoreError(
                 f"all_to_all cannot split dimension {split_dim} of shape {tuple(tensor.shape)} evenly among {ranks} "
-                f"ranks. Pad it to a multiple of {ranks}."
+                f"ranks. Pad it to a multiple of {ranks}, or give a list with one part for each rank, such as "
+                f"tensor.tensor_split({ranks}, {split_dim})."
             )
-        parts = torch.stack(tensor.tensor_split(ranks, split_dim)).to(self.comm.device)
+        pieces = tensor.tensor_split(ranks, split_dim)
+        if sync_grads:  # in training, a short last batch gives the ranks different lengths
+            return torch.cat(exchange_parts(self.comm, pieces, cat_dim, group), cat_dim)
+        parts = torch.stack(pieces).to(self.comm.device)
         if ranks > 1 and parts.numel():
             parts = self.comm.strategy.all_to_all(parts.reshape(-1), group).reshape(parts.shape)
         return torch.cat(parts.unbind(), cat_dim).to(tensor.device)

@@ -70,9 +70,16 @@ def reduce_numbers(comm: Communicator, values: Sequence[Any], op: str, group: Gr
 
 
 def weighted_means(
-    comm: Communicator, values: Sequence[Any], weight: float | Tensor, of_nothing: float = math.nan
+    comm: Communicator,
+    values: Sequence[Any],
+    weight: float | Tensor,
+    of_nothing: float = math.nan,
+    add_up: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Any]:
-    """Tensors and Python numbers, averaged over the ranks. One of weight 0 adds nothing, even if it holds NaN."""
+    """Tensors and Python numbers, averaged over the ranks. One of weight 0 adds nothing, even if it holds NaN.
+
+    The results are detached, unless `add_up` is given: a sum over the ranks that autograd can follow.
+    """
     tensors = [each for each in values if isinstance(each, Tensor)]
     plain = [each for each in values if not isinstance(each, Tensor)]
     if plain:
@@ -81,10 +88,14 @@ def weighted_means(
         plain = [each / total if total else of_nothing for each in sums]
     if tensors:
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors), torch.float32)
-        flat = torch.cat([each.detach().to(comm.device, dtype).reshape(-1) for each in tensors])
+        flat = torch.cat([(each if add_up else each.detach()).to(comm.device, dtype).reshape(-1) for each in tensors])
         factor = torch.as_tensor(weight, dtype=dtype).to(comm.device).reshape(1)
-        flat = reduce_flat(comm, torch.cat([torch.where(factor != 0, flat * factor, 0), factor]), "sum", None)
-        means = torch.where(flat[-1] != 0, flat[:-1] / flat[-1], of_nothing).split([each.numel() for each in tensors])
+        flat = torch.cat([torch.where(factor != 0, flat * factor, 0), factor])
+        flat = add_up(flat) if add_up else reduce_flat(comm, flat, "sum", None)
+        is_some, sizes = flat[-1] != 0, [each.numel() for each in tensors]
+        means = torch.where(is_some, flat[:-1] / torch.where(is_some, flat[-1].detach(), 1), of_nothing).split(sizes)
+        if add_up:  # autograd refuses a write in place to one of the views that `split` returns
+            means = tuple(mean.clone() for mean in means)
         tensors = [
             mean.reshape(each.shape).to(each.device, each.dtype if each.is_floating_point() else dtype)
             for mean, each in zip(means, tensors, strict=True)

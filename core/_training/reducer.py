@@ -27,6 +27,8 @@ class GradientReducer:
     Attributes:
         has_peers: There are other ranks to average with.
         pauses: How many `no_sync` blocks are open.
+        may_overlap: The strategy may reduce during the backward. When it does depends on which parameters a rank has
+            used, so those exchanges would get mixed up with a router's.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class GradientReducer:
         self._has_host_line = comm.device.type != "cpu" and has_own_line
         self._inside = False
         self._backwards: set[int] = set()  # a plain one, and those nested in it, which have not ended
-        self.has_peers, self.pauses = comm.world_size > 1, 0
+        self.has_peers, self.pauses, self.may_overlap = comm.world_size > 1, 0, True
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,7 +79,7 @@ class GradientReducer:
         offered = [model for model in models if any(each in self._states.set_of for each in due[model])]
         self._inside = True
         try:
-            done = self._comm.strategy.backward(loss, offered or models, kwargs)
+            done = self._comm.strategy.backward(loss, (offered or models) if self.may_overlap else [], kwargs)
         finally:
             self._inside = False
         if not self.pauses:
