@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 
 def vendor_device_type() -> str:
@@ -38,6 +38,21 @@ def writes_in_place(operator: Any) -> bool:
 def version_of(tensor: Tensor) -> int:
     """Return how often a tensor has been written to. One of inference mode keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's parameters. Unlike its attributes, that takes any tensor."""
+    return module._parameters
+
+
+def make_wrapper(kind: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+    """Make an instance of a subclass that has this shape and no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def without_subclasses() -> Any:
+    """Return a context in which torch's functions pass over a subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

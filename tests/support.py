@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 import os
 import shutil
@@ -31,6 +32,7 @@ BIN = Path(sys.executable).parent
 # With these variables a process has the simulated device, and a back end for it that behaves as NCCL does.
 _DOUBLES = [str(ROOT / "tests/doubles/nccl"), str(ROOT / "examples/sim_plugin"), os.environ.get("PYTHONPATH")]
 LIKE_NCCL = {"PYTHONPATH": os.pathsep.join(filter(None, _DOUBLES))}
+_SETTINGS = ("precision", "options", "strategy", "mesh", "offload")  # that a variant of a case may have
 DIGITS = ROOT / "examples" / "digits.py"
 
 
@@ -121,7 +123,26 @@ class Ranks:
 
 def fsdp_mark(strategy=None, mesh="", **others):
     """List the mark for settings that choose fsdp. With a torch that is too old for it, those tests are left out."""
-    return [pytest.mark.fsdp] * (strategy == "fsdp" or "shard" in mesh or "tensor" in mesh)
+    return [pytest.mark.fsdp] * (strategy == "fsdp" or any(axis in mesh for axis in ("shard", "expert", "context", "tensor")))
+
+
+def on(*meshes, **choices):
+    """A variant for each mesh, and for each value of the one choice."""
+    ((name, values),) = choices.items() or [(None, [None])]
+    return [{"mesh": mesh} | ({name: value} if name else {}) for mesh in meshes for value in values]
+
+
+@contextmanager
+def gathers():
+    """Records what the logger says of split tensors that are gathered."""
+    logged = []
+
+    def info(message, *values, **_):
+        logged.extend([message % values] * ("is gathered" in message))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logging.getLogger("core"), "info", info)
+        yield logged
 
 
 def _fits(size, variant):
@@ -133,7 +154,7 @@ def _fits(size, variant):
 def _run_case(module, name, label):
     ranks = getattr(__import__(module), name).ranks
     function, settings, variant = ranks.cases[name, label]
-    ours = {name: value for name, value in variant.items() if name in ("precision", "options", "strategy", "mesh")}
+    ours = {name: value for name, value in variant.items() if name in _SETTINGS}
     theirs = {name: value for name, value in variant.items() if name not in ours}
     with warnings.catch_warnings(), core.Runtime(**{"timeout": 20, **ranks.defaults, **settings, **ours}) as rt:
         warnings.simplefilter("error", core.CoreWarning)

@@ -55,7 +55,7 @@ class ProcessGroupStrategy(core.Strategy):
             self._world = World(self, bind)
             undo.callback(self._world.leave)
             if self.config.mesh and not self.accelerator.collectives_on_cpu:
-                self.mesh = self._world.device_mesh(self.config.mesh)
+                self.mesh = self._world.device_mesh(self.config.mesh, {name: [name] for name in self.config.mesh})
             undo.pop_all()
         self._free_threads = limit_threads(self.environment)  # else each rank would use all the cores
 

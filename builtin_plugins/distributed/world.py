@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 import os
 import socket
 import sys
@@ -41,6 +42,18 @@ def _name_of(ranks: tuple[int, ...]) -> str:
     return f"ranks {hash(ranks)}"
 
 
+def _grid(sizes: Mapping[str, int], order: Sequence[str]) -> Tensor:
+    """Lay out the ranks of a mesh, with its axes in another order."""
+    ranks = torch.arange(math.prod(sizes.values()), device="cpu").reshape(*sizes.values())
+    return ranks.permute([list(sizes).index(name) for name in order]).contiguous()
+
+
+def _lines(sizes: Mapping[str, int], names: Sequence[str]) -> list[tuple[int, ...]]:
+    """List the sets of ranks that differ only along these axes."""
+    grid = _grid(sizes, [*(name for name in sizes if name not in names), *names])
+    return list(map(tuple, grid.reshape(-1, math.prod(sizes[name] for name in names)).tolist()))
+
+
 class World:
     def __init__(self, strategy: core.Strategy, bind: Callable[[], None]) -> None:
         """Join the other ranks. `bind` sets the device, after the rendezvous, which may reveal the local rank."""
@@ -50,7 +63,8 @@ class World:
         self._groups: dict[tuple[tuple[int, ...], str | None], Any] = {}  # by their ranks and back end
         self._has_subgroups = accelerator.has_subgroups
         self._begun = Counter({"all ranks": 0})  # our own collectives, by the ranks of their group
-        self._mesh: DeviceMesh | None = None
+        self._meshes: list[DeviceMesh] = []
+        self._of_meshes: set[Any] = set()  # the process groups along the axes
         self._has_failed = False
         self._has_host_groups = False  # whether each group has a second one, of gloo, for `all_gather_bytes`
         self._interface: str | None = None
@@ -140,7 +154,9 @@ class World:
                 for group in ours if self._adopted else [None]:
                     dist.destroy_process_group(group)
         self._groups.clear()
-        compat.let_go_of_groups(self._mesh)
+        self._of_meshes.clear()
+        for mesh in self._meshes:
+            compat.let_go_of_groups(mesh)
 
     def _group(self, ranks: tuple[int, ...], backend: str | None = None) -> Any:
         if (ranks, backend) not in self._groups:
@@ -158,26 +174,38 @@ class World:
     def _is_served_by_host(self, ranks: tuple[int, ...]) -> bool:
         return self._via_cpu or (not self._has_subgroups and len(ranks) < self._size)
 
-    def spare_group(self) -> Any:
-        """Make a gloo group of all ranks that no collective of the runtime uses."""
-        with listening_on(self._interface):
-            self._groups[key := (tuple(range(self._size)), "spare")] = dist.new_group(None, self._timeout, "gloo")
-        return self._groups[key]
+    def spare_group(self, sizes: Mapping[str, int] | None = None, names: Sequence[str] = ()) -> Any:
+        """Make a gloo group that no collective of the runtime uses: of all ranks, or of those along some axes."""
+        for ranks in _lines(sizes, names) if sizes else [tuple(range(self._size))]:
+            with listening_on(self._interface):
+                group = dist.new_group(list(ranks), self._timeout, "gloo")
+            if dist.get_rank() in ranks:
+                own = self._groups[ranks, f"spare {names}"] = group
+        return own
 
-    def device_mesh(self, sizes: Mapping[str, int]) -> DeviceMesh:
-        """Build a mesh from our own groups, which have the run's timeout and network interface, and end with it."""
-        grid, ours = torch.arange(self._size, device="cpu").reshape(*sizes.values()), []
-        for axis, size in enumerate(sizes.values()):
-            for ranks in map(tuple, grid.movedim(axis, -1).reshape(-1, size).tolist()):
-                group = self._group(ranks)
-                ours += [group] * (dist.get_rank() in ranks)
-        self._mesh = DeviceMesh.from_group(ours, self._device.type, grid, mesh_dim_names=tuple(sizes))
-        return self._mesh
+    def own_group(self, sizes: Mapping[str, int], names: Sequence[str]) -> core.Group:
+        """Make the groups along some axes of a mesh, and return this rank's. Any back end has to serve these."""
+        groups = [core.Group(ranks, self._group(ranks)) for ranks in _lines(sizes, names)]
+        own = next(group for group in groups if dist.get_rank() in group.ranks)
+        self._of_meshes.add(own.handle)
+        return own
+
+    def device_mesh(self, sizes: Mapping[str, int], dims: Mapping[str, Sequence[str]]) -> DeviceMesh:
+        """Build a mesh from our own groups, which have the run's timeout and network interface, and end with it.
+
+        `dims` has the axes of `sizes` that each dimension of the mesh spans.
+        """
+        groups = [self.own_group(sizes, names).handle for names in dims.values()]
+        grid = _grid(sizes, [name for names in dims.values() for name in names])
+        grid = grid.reshape([math.prod(sizes[name] for name in names) for names in dims.values()])
+        self._meshes.append(DeviceMesh.from_group(groups, self._device.type, grid, mesh_dim_names=tuple(dims)))
+        return self._meshes[-1]
 
     def _to_wire(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         """Count a collective, and return its tensor on a device and in a dtype that the group's back end carries."""
         self.count(group)
-        via_cpu = self._is_served_by_host(group.ranks) if group else self._via_cpu
+        is_special = group is not None and group.handle not in self._of_meshes
+        via_cpu = self._is_served_by_host(group.ranks) if group and is_special else self._via_cpu
         if not via_cpu and tensor.dtype in _CARRIED and not tensor.is_neg():
             return tensor
         tensor = (tensor.cpu() if via_cpu else tensor).resolve_conj().resolve_neg()

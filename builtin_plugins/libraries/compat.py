@@ -11,6 +11,11 @@ def tensor_plan(model: Any) -> Mapping[str, str]:
     return vars(model).get("_tp_plan") or {}
 
 
+def expert_plan(model: Any) -> Mapping[str, str]:
+    """Return the model's own plan for expert parallelism, with those of its submodules."""
+    return vars(model).get("_ep_plan") or {}
+
+
 def unsplittable_classes(model: Any) -> Collection[str]:
     """Name the modules that the library keeps on one device when it spreads a model over several."""
     return set(getattr(model, "_no_split_modules", None) or ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 # The styles of a model's own plan. A layer with any other stays whole, which changes no result.
 _STYLES = dict.fromkeys(("colwise", "colwise_rep", "colwise_gather_output", "embedding_colwise"), "column")
 _STYLES |= dict.fromkeys(("rowwise", "rowwise_rep", "rowwise_split_input", "embedding_rowwise"), "row")
+_EXPERTS = ("ep_dispatch_experts", "moe_tp_experts")
 
 
 class Pretrained(core.Description):
@@ -34,8 +36,17 @@ class Pretrained(core.Description):
     ) -> Any:
         return self._balancing.call(forward, args, kwargs, add_up)
 
-    def plan(self) -> Mapping[str, str]:
-        return {path: _STYLES[style] for path, style in self._plan.items() if style in _STYLES}
+    def plan(self) -> Mapping[str, tuple[str, ...]]:
+        plan: dict[str, tuple[str, ...]]
+        plan = {path: (_STYLES[style],) for path, style in self._plan.items() if style in _STYLES}
+        plan |= {path: ("experts",) for path, style in compat.expert_plan(self._model).items() if style in _EXPERTS}
+        # The first block serves where the embedding is not called, or its output is joined with that of images.
+        first = self.blocks()[:1]
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            first = [self._model.get_input_embeddings(), *first]
+        for path in (path for path, module in self._model.named_modules() if module in first):
+            plan[path] = (*plan.get(path, ()), "sequence")
+        return plan
 
     def optional_splits(self) -> Collection[str]:
         """List the layers that have no partner. A vocabulary often has an odd size, which is no reason to refuse."""

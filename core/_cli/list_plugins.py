@@ -20,6 +20,7 @@ _RANKINGS = {
     "accelerator": "accelerators",
     "precision": "precisions",
     "environment": "environments",
+    "axis": "axes",
     "strategy": "strategies",
 }
 
@@ -59,7 +60,7 @@ def _entries(ranking: Ranking) -> list[dict[str, Any]]:
             "available": each.priority is not None,
             "priority": each.priority,
             "reason": "; ".join(filter(None, [each.answer.reason, ranking.why_not(each)])),
-            "chosen": each is ranking.winner,
+            "chosen": each in ranking.chosen,
         }
         for each in ranking.candidates
     ]

@@ -30,7 +30,7 @@ class Axis:
         shards_weights: The weights that it does not split are sharded along it too, and their gradients averaged.
             That always holds for ranks that read different data.
         styles: The styles of a plan that are for this axis. A class stands for its instances.
-        size: How many ranks lie along it. The runtime sets this, and `strategy`, before `plan`.
+        size: How many ranks lie along it. The runtime sets this and `strategy`, and at 1 calls no method.
         strategy: The strategy, whose flat collectives take `group`.
         group: The ranks along it, this one among them. The strategy sets this, `rank` and `mesh` before `setup`.
         rank: This rank's place among those.
@@ -51,13 +51,22 @@ class Axis:
     def setup(self) -> None:
         """Start, once the ranks have met. Only a strategy that will call `apply` calls this."""
 
-    def plan(self, model: Module, styles: Mapping[str, Any], is_given: bool) -> Mapping[str, Any]:
+    def takes(self, style: object) -> bool:
+        """Say whether a style of a plan is for this axis."""
+        if isinstance(style, str):
+            return style in self.styles
+        return any(isinstance(kind, type) and isinstance(style, kind) for kind in self.styles)
+
+    def plan(
+        self, model: Module, styles: Mapping[str, Any], is_given: bool, optional: Collection[str]
+    ) -> Mapping[str, Any]:
         """Check this axis's part of a model's plan, and return the part to carry out. It must not change the model.
 
         Args:
             model: The whole model, which may be on the meta device.
             styles: One of `self.styles` by the full path of each module that the plan has matched.
             is_given: The plan is the user's. Otherwise it comes from the model's library, and may be empty.
+            optional: The paths that the library would rather have left out than refused.
 
         Raises:
             CoreError: The model cannot be split this way. Name a mesh that would do.

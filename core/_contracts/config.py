@@ -135,7 +135,8 @@ def _plugins(value: object) -> tuple[object, ...]:
 class Config:
     """`Runtime`'s settings, checked and in one spelling. `None` leaves the choice to the plugins.
 
-    A `mesh` has all three axes. In what a strategy is given, a size has taken the place of -1, except in the launcher.
+    A `mesh` has at least `replicate`, `shard` and `tensor`. What a strategy is given has every axis, outermost first,
+    and a size in place of -1, except in the launcher.
     """
 
     accelerator: str | None = _setting("accelerator", _name)

@@ -50,8 +50,8 @@ class Description:
         """
         return forward(*args, **kwargs)
 
-    def plan(self) -> Mapping[str, str]:
-        """Return the default plan for the tensor axis: `"column"` or `"row"` by paths such as `"layers.*.up"`."""
+    def plan(self) -> Mapping[str, str | tuple[str, ...]]:
+        """Return the default plan for all axes: a style such as `"column"`, or several, by paths like `"layers.*.up"`."""
         return {}
 
     def optional_splits(self) -> Collection[str]:

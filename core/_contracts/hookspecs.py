@@ -1,6 +1,6 @@
-"""The seven hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
+"""The eight hooks. An implementation is marked `@core.hookimpl`, and takes only the arguments that it needs.
 
-The four discovery hooks are asked of every plugin at every start, and by `core list-plugins`. Keep them, and the
+The five discovery hooks are asked of every plugin at every start, and by `core list-plugins`. Keep them, and the
 `build` of their offers, cheap: import neither torch nor a vendor library until a cheap look has found the hardware,
 start no device, and use no network. A plugin that raises in one, or answers with another type, is set aside whole.
 
@@ -28,7 +28,7 @@ PROJECT = "core"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
-DISCOVERY_HOOKS = ("create_accelerator", "create_precision", "detect_environment", "make_strategy")
+DISCOVERY_HOOKS = ("create_accelerator", "create_axis", "create_precision", "detect_environment", "make_strategy")
 OPERATION_HOOKS = ("all_gather", "optimizer_step")
 HOOKS = (*DISCOVERY_HOOKS, "describe_model", *OPERATION_HOOKS)
 
@@ -59,6 +59,16 @@ def detect_environment(config: Config, environ: Mapping[str, str], accelerator: 
 
     Offer whenever the variables are there, even if they are malformed, and raise `CoreError` from `build`. Were the
     plugin to decline or raise here, each of the launcher's processes would train alone as rank 0.
+    """
+
+
+@hookspec
+def create_axis(config: Config, accelerator: Accelerator) -> Answer:
+    """Offer an axis that users can name in `mesh`; `build` returns an `Axis`. Asked before the strategy.
+
+    An axis is always chosen by name, and a priority only settles which plugin serves a name that several offer. Each
+    name's best offer is built, also if the mesh leaves it out, since plans may have its styles. Decline with the cure
+    where the device cannot run it.
     """
 
 

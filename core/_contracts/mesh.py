@@ -8,17 +8,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from core._contracts.errors import UsageError, suggest
+from core._contracts.errors import UsageError
 
-AXES = ("replicate", "shard", "tensor")
+OWN_AXES = ("replicate", "shard")  # the others come from plugins
 _CURE = "Give a size for each axis that you use, as in replicate=2,shard=-1,tensor=2."
 # What other libraries call them.
-_ELSEWHERE = {"dp": "replicate", "ddp": "replicate", "data": "replicate", "dp_replicate": "replicate"}
-_ELSEWHERE |= {"fsdp": "shard", "dp_shard": "shard", "tp": "tensor", "model": "tensor"}
+ELSEWHERE = {"dp": "replicate", "ddp": "replicate", "data": "replicate", "dp_replicate": "replicate"}
+ELSEWHERE |= {"fsdp": "shard", "dp_shard": "shard", "tp": "tensor", "model": "tensor"}
+ELSEWHERE |= {"cp": "context", "sp": "context", "sequence": "context", "ep": "expert"}
 
 
 def parse_mesh(value: Any) -> dict[str, int]:
-    """The size of every axis, outermost first. Raises a `ValueError` with the cure."""
+    """Return the size of each axis. Raises a `ValueError` with the cure. Only the ranking knows all axes' names."""
     if isinstance(value, str):
         text = re.sub(r"\s*[=:]\s*", "=", re.sub(r"""[{}"']""", "", value))
         pairs: list[Any] = [item.split("=") for item in re.split(r"[\s,;]+", text) if item]
@@ -28,14 +29,14 @@ def parse_mesh(value: Any) -> dict[str, int]:
         raise ValueError(_CURE)
     sizes: dict[str, int] = {}
     for name, size in pairs:
-        if (axis := str(name).strip().lower()) not in AXES:
-            raise ValueError(f"There is no axis {axis!r}. {suggest(_ELSEWHERE.get(axis, axis), AXES)}")
+        if not (axis := str(name).strip().lower()):
+            raise ValueError(_CURE)
         if axis in sizes:
             raise ValueError(f"It names {axis} twice. {_CURE}")
         sizes[axis] = _size(axis, size)
     if list(sizes.values()).count(-1) > 1:
         raise ValueError("Only one axis may be -1, which takes the devices that the others leave.")
-    return {axis: sizes.get(axis, 1) for axis in AXES}
+    return dict.fromkeys((*OWN_AXES, "tensor"), 1) | sizes
 
 
 def _size(axis: str, value: Any) -> int:
@@ -63,8 +64,8 @@ def fit(mesh: Mapping[str, int], devices: int) -> dict[str, int]:
     if devices == needed or (is_open and devices % needed == 0):
         return {axis: devices // needed if size == -1 else size for axis, size in mesh.items()}
     known = {axis: abs(size) for axis, size in mesh.items()}
-    named = [axis for axis, size in mesh.items() if size != 1] or [AXES[0]]
-    others = {axis: needed // known[axis] for axis in (*named, AXES[0])}
+    named = [axis for axis, size in mesh.items() if size != 1] or [OWN_AXES[0]]
+    others = {axis: needed // known[axis] for axis in (*named, OWN_AXES[0])}
     fitting = [written(known | {axis: devices // rest}) for axis, rest in others.items() if devices % rest == 0]
     raise UsageError(
         f"The mesh {written(mesh)} needs {'a multiple of ' * is_open}{needed} device(s), and this run has {devices}. "

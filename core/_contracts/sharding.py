@@ -23,7 +23,7 @@ class Sharding:
 
     Attributes:
         axes: The names of the axes that it can serve. It is set aside where `config.mesh` needs another.
-        mesh_axes: The plugins' axes that have a size above 1, outermost first. The runtime sets them before `setup`.
+        mesh_axes: The axes that plugins offer, outermost first, each with its size. They are set before `setup`.
         mesh: torch's mesh for `config.mesh`, from `setup` on, if the strategy has one.
         shards_models: A rank holds a part of each weight, and the strategy averages those gradients itself.
             Write `local_shard`, and shard in `prepare_model` and `shard_block`.
@@ -43,6 +43,7 @@ class Sharding:
 
         `plan` joins what `Axis.plan` has returned for each of `mesh_axes`. For `tensor` it maps the full path of a
         `Linear` or an `Embedding` to `"column"` or `"row"`, and any path to an object of the user's. Its sizes divide.
+        A module that several axes change has a tuple of their styles.
         `None` asks to keep the model whole; with `shards_models` the runtime does that itself, by showing the strategy
         no more of this model.
         """

@@ -146,14 +146,15 @@ class Strategy(Sharding):
     def layout(self) -> Layout:
         """Say which ranks read different data and which train one model, alike on all ranks. Asked after `setup`.
 
-        By default all train one model, and neighbours along the mesh's tensor axis read the same data.
+        By default all train one model, and the ranks along an axis with `same_data` read the same data.
         """
-        ranks, tensor = self.environment.world_size, self.config.mesh["tensor"] if self.config.mesh else 1
-        return Layout(
-            data=tuple(rank // max(1, tensor // self.devices_per_rank) for rank in range(ranks)),
-            model=(0,) * ranks,
-            batches_per_rank=max(1, self.devices_per_rank // tensor),
-        )
+        alike = {axis.name for axis in self.mesh_axes if axis.same_data}
+        ranks, each = self.environment.world_size, self.devices_per_rank
+        parts = [0]  # the part of the global batch for each device
+        for name, size in (self.config.mesh or {"replicate": ranks * each}).items():
+            parts = [part if name in alike else part * size + at for part in parts for at in range(size)]
+        batches = len(set(parts[:each]))
+        return Layout(data=[part // batches for part in parts[::each]], model=(0,) * ranks, batches_per_rank=batches)
 
     def prepare_model(self, model: Module) -> Module:
         """Change a model in place, once it is on the device with rank 0's weights. Returns what `model(...)` calls."""

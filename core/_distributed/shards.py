@@ -124,7 +124,5 @@ class Shards:
         dtype = torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
         square = torch.nn.utils.get_total_norm(counted).to(self._comm.device, dtype).square()
         norm = self._comm.reduce(square.reshape(1), "sum", None).sqrt().reshape(())
-        factor = clip_factor(norm, max_norm)
-        for gradient in self.local(gradients):
-            gradient.mul_(factor)
+        self.multiply(gradients, clip_factor(norm, max_norm))
         return norm

@@ -35,14 +35,8 @@ def start(selection: Selection, notices: list[str]) -> Groups:
     strategy, config = selection.strategy, selection.config
     _check_places(selection.environment)
     for kind, ranking in selection.rankings.items():
-        assert ranking.winner is not None
-        log(
-            "Chose the %s %r of plugin %s: %s",
-            kind,
-            ranking.winner.name,
-            ranking.winner.plugin,
-            ranking.winner.answer.reason,
-        )
+        for each in ranking.chosen:
+            log("Chose the %s %r of plugin %s: %s", kind, each.name, each.plugin, each.answer.reason)
     latest_strategy.set(weakref.ref(strategy))
     try:
         strategy.setup()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import GetSetDescriptorType
 from typing import Any
@@ -84,9 +84,12 @@ class Placement:
                 if type(old) is nn.Parameter and hasattr(new, "device_mesh"):
                     old.__class__, vars(old)["successor"] = _Replaced, new
 
-    def move(self, model: nn.Module, device: torch.device) -> None:
+    def move(self, model: nn.Module, device: torch.device, stays: Callable[[Tensor], bool] | None = None) -> None:
         with self.replacing(model):
-            model.to(device)
+            if stays:
+                compat.convert_tensors(model, lambda tensor: tensor if stays(tensor) else tensor.to(device))
+            else:
+                model.to(device)
 
     def convert(self, model: nn.Module, casts: Casts, layout: torch.memory_format | None) -> None:
         """Cast the model, and lay out its weights."""

@@ -117,7 +117,7 @@ class Preparation:
         materializer.check()
         placement = Placement()
         placement.convert(model, casts, None if self._shards.in_use else self._calls.layout)
-        placement.move(model, device)
+        placement.move(model, device, self._shards.is_sharded if self._strategy.config.offload else None)
         self._check_placed(model.parameters(), type(model).__name__)
         self._start_alike(tensor for _, tensor in _named_tensors(model))
         log("Prepared a %s on %s, with %d sharded blocks", type(model).__name__, device, len(blocks))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from attrs import define, frozen
+from attrs import define, field, frozen
 
 from core._contracts.errors import CoreError, UsageError, describe, suggest
 from core._contracts.values import Decline, Offer
@@ -30,21 +30,27 @@ class Candidate:
 
 @define
 class Ranking:
-    """All answers about one kind of thing (`accelerator`, `environment` or `strategy`), best first."""
+    """All answers about one kind of thing, such as `accelerator` or `strategy`, best first.
+
+    Attributes:
+        chosen: The answers that the run uses. That is the `winner`, but for axes, of which there may be several.
+    """
 
     kind: str
     asked: str | None
     candidates: list[Candidate]
     winner: Candidate | None = None
+    chosen: list[Candidate] = field(factory=list)
 
     def choose(self, plugins: Sequence[Plugin]) -> Candidate:
-        self.winner = self._best(plugins) if self.asked is None else self._named(self.asked, plugins)
+        self.winner = self._best(plugins) if self.asked is None else self.named(self.asked, plugins)
+        self.chosen = [self.winner]
         self.candidates.sort(key=lambda candidate: candidate is not self.winner)
         return self.winner
 
     def decline(self, candidates: Collection[Candidate], reason: str) -> None:
         """Turn these answers into refusals."""
-        self.winner = None
+        self.winner, self.chosen = None, []
         self.candidates = _in_order(
             [
                 Candidate(each.plugin, Decline(each.name, reason)) if each in candidates else each
@@ -74,7 +80,7 @@ class Ranking:
         reasons = reasons or ["No plugin offers one. Install core with pip, which registers its built-in plugins."]
         raise CoreError("\n  ".join([f"No {self.kind} can be used here.", *reasons]))
 
-    def _named(self, name: str, plugins: Sequence[Plugin]) -> Candidate:
+    def named(self, name: str, plugins: Sequence[Plugin]) -> Candidate:
         named = [candidate for candidate in self.candidates if candidate.name == name]
         if named and named[0].priority is not None:
             if len(named) > 1 and named[1].priority == named[0].priority:

@@ -1,8 +1,9 @@
-"""Choose and build the accelerator, the precision, the environment and the strategy of a run."""
+"""Choose and build the accelerator, the precision, the environment, the axes and the strategy of a run."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -10,17 +11,18 @@ from typing import Any, TypeVar
 import attrs
 
 from core._contracts.accelerator import Accelerator
+from core._contracts.axis import Axis
 from core._contracts.config import Config, Launch, flag, misspelt_variables
 from core._contracts.environment import Environment
 from core._contracts.errors import CoreError, UsageError, describe, nearest, suggest
-from core._contracts.mesh import fit, fixed_size
+from core._contracts.mesh import ELSEWHERE, OWN_AXES, fit, fixed_size, written
 from core._contracts.precision import Precision
 from core._contracts.strategy import Strategy
 from core._contracts.values import Decline, Offer
 from core._plugins.discovery import Plugin, discover
 from core._plugins.ranking import Candidate, Ranking, rank
 
-Part = TypeVar("Part", Accelerator, Precision, Environment, Strategy)
+Part = TypeVar("Part", Accelerator, Axis, Precision, Environment, Strategy)
 
 # From this priority on, an accelerator's plugin has found the hardware that it was written for.
 _OWN_HARDWARE = 50
@@ -36,6 +38,7 @@ class Selection:
     accelerator: Accelerator
     precision: Precision
     environment: Environment
+    axes: list[Axis]  # outermost first
     strategy: Strategy
     joins_machines = False  # the launcher's own flags say so
 
@@ -46,7 +49,7 @@ class Selection:
         self._environ = MappingProxyType(dict(environ))
 
     def choose(self, *, launching: bool = False) -> Selection:
-        """Rank and build all four. When `launching`, unset `devices` means all of them."""
+        """Rank and build all parts. When `launching`, unset `devices` means all of them."""
         while True:
             self.rankings.clear()
             try:
@@ -60,13 +63,35 @@ class Selection:
         self.accelerator = values["accelerator"] = self._build(Accelerator, "create_accelerator", values)
         self.precision = self._build(Precision, "create_precision", values)
         self.environment = values["environment"] = self._build(Environment, "detect_environment", values)
+        self.axes = self._build_axes(values)
         config = self.config
         if launching or (config.devices and not self.environment.may_bind_devices):
             config = attrs.evolve(config, devices=config.devices or self._default_devices())
             self.accelerator.select_devices(config.devices)
         values["config"] = attrs.evolve(config, mesh=self._fitted_mesh(config, launching))
         self.strategy = self._build(Strategy, "make_strategy", values)
-        self.config = values["config"]
+        self.config, self.strategy.mesh_axes = values["config"], self.axes
+        for axis in self.axes:
+            axis.strategy, axis.size = self.strategy, (self.config.mesh or {}).get(axis.name, 1)
+
+    def _build_axes(self, values: Mapping[str, Any]) -> list[Axis]:
+        """Build the best offer for each name. One that fails matters only if the mesh names it."""
+        ranking = self.rankings["axis"] = self._rank("axis", None, "create_axis", values)
+        offered = list(dict.fromkeys(each.name for each in ranking.candidates if each.priority is not None))
+        named = [name for name, size in (self.config.mesh or {}).items() if size != 1]
+        known = [*OWN_AXES, *(each.name for each in ranking.candidates), *(each.name for each in self.plugins)]
+        for name in (name for name in named if name not in known):
+            cure = suggest(ELSEWHERE.get(name, name), [*OWN_AXES, *offered])
+            raise UsageError(
+                f"The mesh {written(self.config.mesh or {})} is not valid. There is no axis {name!r}. {cure}"
+            )
+        axes = []
+        for name in (name for name in dict.fromkeys([*offered, *named]) if name not in OWN_AXES):
+            with contextlib.suppress(*[CoreError] * (name not in named)):
+                axes.append(axis := _built(winner := ranking.named(name, self.plugins), Axis))
+                axis.name = name
+                ranking.chosen += [winner] * (name in named)
+        return sorted(axes, key=lambda axis: axis.position)
 
     def _default_devices(self) -> int:
         """Count all devices. Where that is one and there can be more, as on the CPU, take as many as the mesh needs."""
@@ -80,6 +105,7 @@ class Selection:
         mesh, here = config.mesh, config.device_count or 1
         if not mesh:
             return None
+        mesh = {name: mesh.get(name, 1) for name in (*OWN_AXES, *(axis.name for axis in self.axes))}
         if not launching:
             return fit(mesh, self.environment.world_size if self._has_peers() else here)
         # A launcher may be one of several, and only the ranks learn how many. It refuses what fits no number.
@@ -87,25 +113,30 @@ class Selection:
             return mesh
         return fit(mesh, here)
 
-    def _build(self, contract: type[Part], hook: str, values: Mapping[str, Any]) -> Part:
-        kind = contract.__name__.lower()
-        ranking = rank(kind, getattr(self.config, kind), hook, values, self.plugins)
+    def _rank(self, kind: str, asked: str | None, hook: str, values: Mapping[str, Any]) -> Ranking:
+        ranking = rank(kind, asked, hook, values, self.plugins)
         if any(each.plugin.status != "loaded" for earlier in self.rankings.values() for each in earlier.candidates):
             raise _StartOver
+        return ranking
+
+    def _build(self, contract: type[Part], hook: str, values: Mapping[str, Any]) -> Part:
+        kind = contract.__name__.lower()
+        ranking = self._rank(kind, getattr(self.config, kind), hook, values)
         if contract is Strategy and (valid := self.accelerator.strategies) is not None:
             others = [each for each in ranking.candidates if each.name not in valid]
             ranking.decline(others, f"accelerator {self.accelerator.name} works only with {', '.join(valid)}")
         self.rankings[kind] = ranking
         while True:
             part = _built(winner := ranking.choose(self.plugins), contract)
-            needed = [axis for axis, size in (values["config"].mesh or {}).items() if size != 1]
-            if not isinstance(part, Strategy) or not (lacking := [axis for axis in needed if axis not in part.axes]):
+            if not isinstance(part, Strategy) or not (reason := _shortcoming(part, values["config"])):
                 return part
-            ranking.decline([winner], reason := f"the mesh has a {' and a '.join(lacking)} axis, which it cannot serve")
+            ranking.decline([winner], reason)
             if ranking.asked and not any(
                 each.name == part.name and each.priority is not None for each in ranking.candidates
             ):
-                raise CoreError(f"strategy={ranking.asked!r} cannot be used: {reason}. Let the mesh choose one.")
+                raise CoreError(
+                    f"strategy={ranking.asked!r} cannot be used: {reason}. Leave strategy unset, so that one that can is chosen."
+                )
 
     def plugin_of(self, kind: str) -> Plugin:
         winner = self.rankings[kind].winner
@@ -193,6 +224,17 @@ class Selection:
                 f"The script asks for {kind}={name!r}, but the launcher had to choose before the script ran, and "
                 f"chose {getattr(launch, kind)!r}. Add {flag(kind, name)} to `core run`."
             )
+
+
+def _shortcoming(strategy: Strategy, config: Config) -> str | None:
+    """Say why a strategy cannot serve these settings, with a mesh that it could."""
+    mesh = config.mesh or {}
+    if lacking := [axis for axis, size in mesh.items() if size != 1 and axis not in strategy.axes]:
+        spare = "shard" if "shard" in strategy.axes else "replicate"
+        other = {axis: size for axis, size in mesh.items() if axis not in lacking}
+        other[spare] = max(-1, math.prod(mesh[axis] for axis in {spare, *lacking}))
+        return f"it cannot serve the mesh's {' and '.join(lacking)} axis; it can serve {written(other)}"
+    return "it cannot offload" if config.offload and not strategy.can_offload else None
 
 
 def _built(winner: Candidate, contract: type[Part]) -> Part:

@@ -37,7 +37,7 @@ def prepare(
     preparation.note_plan(plan, [unwrap(item) for item in objects if isinstance(item, nn.Module)])
     for model in new:
         preparation.convert(model)
-    plans = resolve_plans(plan, new, context.groups.world)
+    plans = resolve_plans(plan, new, context.groups.world.strategy)
     if new:
         context.models.release_dropped()
         context.randomness.compare_seeds()

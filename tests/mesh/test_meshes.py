@@ -2,20 +2,19 @@
 
 import functools
 import gc
-import logging
 from copy import deepcopy
 
 import psutil
 import pytest
 import torch
-from support import Ranks, adamw, assert_parity, assert_same, mlp, regression, told, whole
+from support import Ranks, adamw, assert_parity, assert_same, gathers, mlp, on, regression, told, whole
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from transformer import PLAN, Transformer, build, prepared, texts, token_loss, train, train_plainly, weights
+from transformer import PLAN, Transformer, assert_trains_alike, build, prepared, texts, token_loss, train, train_plainly, weights
 
 import core
 
@@ -24,32 +23,15 @@ TENSOR, HYBRID, BOTH, COPIES = "tensor=2", "replicate=2,shard=2", "shard=2,tenso
 MLP = {"0": "column", "2": "row"}
 
 
-def on(*meshes, **choices):
-    """A variant for each mesh, and for each value of the one choice."""
-    ((name, values),) = choices.items() or [(None, [None])]
-    return [{"mesh": mesh} | ({name: value} if name else {}) for mesh in meshes for value in values]
-
-
-def assert_trains_alike(rt, model, plan, optimizer=None, atol=1e-9):
-    optimizer = {"optimizer": optimizer} if optimizer else {}
-    expected, norms = train_plainly(model, **optimizer)
-    state = prepared(rt, model, plan, **optimizer)
-    assert train(rt, state) == pytest.approx(norms, abs=atol)
-    assert_same(weights(rt, state["model"]), expected, atol)
-    return state
-
-
 @ranks.case(
     each=on(TENSOR, HYBRID, BOTH, kind=["Llama", "hand-written"])
     + on(TENSOR, kind=["Qwen3"])
     + on(COPIES, kind=["Llama"])
 )
 def test_a_transformer_ends_as_in_plain_pytorch_and_gathers_no_activation(rt, kind):
-    logged, logger = [], logging.getLogger("core")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logger, "info", lambda message, *values, **_: logged.append(message % values))
+    with gathers() as logged:
         assert_trains_alike(rt, *build(kind))
-    assert not [each for each in logged if "is gathered" in each]
+    assert not logged
 
 
 @ranks.case(each=on(TENSOR, BOTH, how=["eager", "tied", "checkpointed", "odd vocabulary"]))
@@ -131,7 +113,7 @@ def test_a_rank_holds_about_a_quarter_of_the_blocks(rt):
 def test_a_tensor_group_shares_its_batch_and_its_random_stream(rt):
     size = rt.strategy.config.mesh["tensor"]
     assert (rt.data_rank, rt.data_world_size) == (rt.global_rank // size, rt.world_size // size)
-    assert rt.mesh.mesh_dim_names == ("replicate", "shard", "tensor")
+    assert rt.mesh.mesh_dim_names == ("replicate", "shard", "expert", "context", "tensor")
     assert rt.strategy.name == ("fsdp" if size > 1 else "ddp")
     first = next(iter(rt.prepare(DataLoader(range(100), 3, shuffle=True))))
     for rows in rt.all_gather([first, torch.rand(3)]):
@@ -198,15 +180,7 @@ BETWEEN = {
 }
 
 
-@ranks.case(sizes=(2,), each=on(TENSOR, how=WRITES))
-def test_a_write_that_a_slice_across_the_ranks_would_miss_is_refused(rt, how):
-    torch.manual_seed(0)
-    assert_parity(rt, Odd(how).double(), plan={"down": "row"}, epochs=1)
-    with pytest.raises(core.CoreError, match=r"writes to one of the two in place.*leave the column layer out"):
-        assert_parity(rt, Odd(how).double(), plan={"up": "column", "down": "row"})
-
-
-@ranks.case(sizes=(2,), each=on(TENSOR, how=[how for how in BETWEEN if how not in WRITES]))
+@ranks.case(sizes=(2,), each=on(TENSOR, how=BETWEEN))
 def test_whatever_happens_between_column_and_row_is_right(rt, how):
     torch.manual_seed(0)
     assert_parity(rt, Odd(how).double(), plan={"up": "column", "down": "row"})

@@ -15,7 +15,7 @@ def make_strategy(
         return core.Decline("fsdp", f"it needs torch 2.13 or newer, and this is {version}. Upgrade torch, or use ddp")
     return core.Offer(
         "fsdp",
-        5 if config.mesh else -1,
+        5 if config.mesh or config.offload else -1,
         lambda: import_module(f"{__name__}.strategy").Fsdp(config, accelerator, environment),
         "a process and a part of the model for each device",
     )

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.strategies.fsdp.tensors import UNSHARDED
 
 MARK = "_core_sharded"  # on the modules that a runtime has sharded
+
+
+class Uncopyable:
+    """The mark of a module that axes have split. A copy of that would run the original's layers."""
+
+    def __reduce__(self) -> NoReturn:
+        raise core.CoreError(f"A split model cannot be copied or pickled. {UNSHARDED}")
 
 
 def check_adopted(model: nn.Module, strategy: core.Strategy) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,18 +13,18 @@ from torch.distributed.fsdp import FSDPModule
 import core
 
 
-def choose_blocks(model: nn.Module, wanted: Any, described: Collection[nn.Module]) -> list[nn.Module]:
-    """Follow the user's option, or else take the layers of lists and the blocks that a library has `described`."""
+def choose_blocks(model: nn.Module, wanted: Any, usual: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    """Follow the user's own sharding or option, or else take the `usual` blocks."""
     if adopted := [each for each in model.modules() if isinstance(each, FSDPModule)]:
         return [each for each in adopted if each is not model]
     uses = _uses(model)
     if wanted is None:
-        return list(_layers(model, uses, _size(model), described))
+        return usual
     rules = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
     chosen = {
         name: each for name, each in model.named_modules() if name and any(_fits(rule, name, each) for rule in rules)
     }
-    if rules and not chosen and (usual := list(_layers(model, uses, _size(model), described))):
+    if rules and not chosen and usual:
         raise core.CoreError(
             f"The fsdp option blocks={wanted!r} fits nothing in {type(model).__name__}. "
             f"Did you mean {type(usual[0]).__name__!r}? With several models, name the blocks of each."
@@ -53,19 +53,6 @@ def _fits(rule: Any, path: str, module: nn.Module) -> bool:
         f"The fsdp option blocks cannot hold {rule!r}. Give classes, their names, paths such as 'layers.*', or a "
         "function from a module to a bool."
     )
-
-
-def _layers(module: nn.Module, uses: Counter[int], total: int, described: Collection[nn.Module]) -> Iterator[nn.Module]:
-    """Yield the members of the outermost lists of layers. One that is most of the model is looked into instead."""
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    for child in module.children():
-        fit = (is_list or child in described) and _size(child) and is_called(child) and _stands_alone(child, uses)
-        inner = [] if fit and _size(child) * 2 <= total else list(_layers(child, uses, total, described))
-        yield from inner or ([child] if fit else [])
-
-
-def _size(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
 
 
 def is_called(module: nn.Module) -> bool:

@@ -14,7 +14,10 @@ from torch import Tensor, nn
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed import ProcessGroupStrategy
-from builtin_plugins.strategies.fsdp import order, shards, tensors
+from builtin_plugins.splits.cuts import refuse_double_backward
+from builtin_plugins.strategies.fsdp import order, shards
+
+AVERAGED = "_core_averaged"  # on the gathered weights
 
 
 class Block:
@@ -49,7 +52,7 @@ class Block:
         module.register_forward_hook(self._leave, always_call=True)
         for inner in list(module.modules())[1:]:
             if not self._unhooked.keys().isdisjoint(inner.parameters()):
-                tensors.wrap_forward(inner, self.run)
+                core.Axis.wrap_forward(inner, self.run)
 
     def _collective(self, function: Callable[..., Any]) -> Any:
         """Make the object by which `fully_shard` gathers or reduces, so that each collective is announced first."""
@@ -116,6 +119,7 @@ class Block:
         inputs = compat.begin_forward(self._root, self.module, args, kwargs)
         self._weights = self._shown()
         for shard, weight in zip(self.shards, self._weights, strict=True):
+            vars(weight)[AVERAGED] = True
             if weight.requires_grad and (hooks := self._unhooked.pop(shard, None)) is not None:
                 # The garbage collector cannot see through a hook, so a strong reference would keep the model.
                 weight.register_hook(functools.partial(Block._on_weight_gradient, weakref.proxy(self), shard, hooks))
@@ -161,7 +165,7 @@ class Block:
 
     def _begin_backward(self, gradient: Tensor) -> None:
         """Gather the weights, and have `fully_shard` reduce their gradients before the backward ends."""
-        tensors.refuse_double_backward()
+        refuse_double_backward()
         compat.begin_backward(self.module)
         self._stamps = None  # a method may run a whole step
         if not self._is_gathered():

@@ -17,14 +17,27 @@ import core
 # Two events besides the gathers and reductions of blocks, which are known by their hashes.
 OTHER_COLLECTIVE, END_OF_BACKWARD = 0, 1
 _GONE_AHEAD = 2**62  # larger than any rank's digest
-_KEY = "fsdp/waiting"
+BLOCKS_DIFFER = (
+    "The ranks run different blocks of a sharded model, or call it a different number of times, so they cannot gather "
+    "its weights together. With the fsdp option blocks=, choose modules that every rank runs, and give all ranks the "
+    "same number of batches. Otherwise prepare the model with plan='whole', or make such calls inside rt.unsharded."
+)
+USES_DIFFER = (
+    "Only some ranks use an output of the model that the mesh's context or tensor axis has split, such as its logits. "
+    "Reading it is a collective. Compute with it on every rank, and print or save the result on one. For the tensor "
+    "itself, call .full_tensor() on every rank first."
+)
 
 
 class Order:
-    """Follows the events of one rank. `group` is a gloo group of all ranks, which nothing else may use."""
+    """Follows the events of one rank.
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._is_broken = group, False
+    `group` is a gloo group of the ranks that have to keep in step, which nothing else may use. `name` is the same on
+    all of them. `message` explains a difference.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, name: str, message: str) -> None:
+        self._group, self._key, self._message, self._is_broken = group, f"fsdp/waiting/{name}", message, False
         self._passed = self._compared = 0  # how many events lie behind, and the number of the last one compared
         self._previous = OTHER_COLLECTIVE
         self._history = (0, 0)  # hashes of the events of the last step, and of this one so far
@@ -52,12 +65,11 @@ class Order:
         self._compared = self._passed + 1
         digest = hash((self._compared, self._history, event)) % _GONE_AHEAD
         if self._is_broken or self._largest(digest) != [digest, -digest]:
-            raise core.CoreError(
-                "The ranks run different blocks of a sharded model, or call it a different number of times, so they "
-                "cannot gather its weights together. With the fsdp option blocks=, choose modules that every rank "
-                "runs, and give all ranks the same number of batches. Otherwise prepare the model with plan='whole', "
-                "or make such calls inside rt.unsharded."
-            )
+            raise core.CoreError(self._message)
+
+    def announce_next(self) -> None:
+        """Announce a collective that is known only by the event before it."""
+        self.announce(hash((self._previous,)))
 
     def _largest(self, digest: int) -> list[int]:
         """Return the largest digest of all ranks, and the largest negated one."""
@@ -68,6 +80,6 @@ class Order:
     def watch(self, store: dist.Store) -> None:
         """Say where this rank waits, or answer one that waits where this one has gone ahead. The watchdog calls it."""
         if (compared := self._compared) > self._passed:
-            store.set(_KEY, str(compared))
-        elif self._passed >= store.add(_KEY, 0) > self._compared and not self._is_broken:
+            store.set(self._key, str(compared))
+        elif self._passed >= store.add(self._key, 0) > self._compared and not self._is_broken:
             self._largest(_GONE_AHEAD)

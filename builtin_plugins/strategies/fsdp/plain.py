@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+import core
 from builtin_plugins import compat
 from builtin_plugins.strategies.fsdp.adoption import MARK
 
@@ -37,8 +38,8 @@ def as_plain_model(model: nn.Module) -> Iterator[None]:
 
 
 def _is_for_sharding(function: Any) -> bool:
-    """Say whether `fully_shard`, a `ParallelStyle` or this strategy has made a function, whoever asked for that."""
-    homes = ("torch.distributed.fsdp.", "torch.distributed.tensor.", f"{__package__}.")
+    """Say whether `fully_shard`, a `ParallelStyle`, an axis or this strategy has made a function, whoever asked for that."""
+    homes = ("torch.distributed.fsdp.", "torch.distributed.tensor.", "builtin_plugins.", core.Axis.__module__)
     return str(getattr(function, "__module__", "")).startswith(homes)
 
 

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import core
 from builtin_plugins import compat
 from builtin_plugins.distributed import ProcessGroupStrategy
+from builtin_plugins.splits.split import recut
 from builtin_plugins.strategies.fsdp import (
     adoption,
     blocks,
     gathering,
     order,
     plain,
-    regions,
+    meshes,
     shards,
     splitting,
     tensors,
@@ -36,10 +37,13 @@ class Fsdp(ProcessGroupStrategy):
     """Shards one model after another: `use_plan`, then `shard_block` for each block, then `prepare_model`."""
 
     name = "fsdp"
-    axes = ("replicate", "shard", "tensor")
-    shards_models = True
+    shards_models = can_offload = True
     local_shard = staticmethod(shards.boxes_of)
     suspend_sharding = staticmethod(plain.as_plain_model)
+
+    def __init__(self, config: core.Config, accelerator: core.Accelerator, environment: core.Environment) -> None:
+        super().__init__(config, accelerator, environment)
+        self.axes = tuple(config.mesh or ())  # it lets any plugin's axis change a model
 
     def option_names(self) -> Collection[str]:
         return ("blocks", "methods", "mp_policy", "reshard_after_forward")
@@ -49,39 +53,51 @@ class Fsdp(ProcessGroupStrategy):
         if not hasattr(getattr(torch, self.device.type, None), "Stream"):
             super().teardown()
             raise core.CoreError(f"fsdp needs streams, and torch.{self.device.type} has no Stream class. Use ddp.")
-        self._data_mesh = _data_mesh(self)
-        self._region = (
-            regions.Region(self.mesh["tensor"], self) if self.mesh and self.mesh["tensor"].size() > 1 else None
-        )
-        self._order = order.Order(self._world.spare_group())
+        self._meshes = meshes.Meshes(self, self._world)
+        self._order = order.Order(self._world.spare_group(), "all", order.BLOCKS_DIFFER)
         self._backward = gathering.Backward(self, self._order)
+        # The ranks that read the same data keep in step among themselves too, for the script's uses of split tensors.
+        self._alike: order.Order | None = None
+        if names := self._meshes.same_data():
+            self._alike_ranks, self._last_backward = self._world.own_group(self.config.mesh or {}, names).ranks, -1
+            group = self._world.spare_group(self.config.mesh, names)
+            self._alike = order.Order(group, str(self._alike_ranks[0]), order.USES_DIFFER)
         if self._world.watchdog:
-            self._world.watchdog.listeners.append(self._order.watch)
+            self._world.watchdog.listeners += [each.watch for each in (self._order, self._alike) if each]
+        for axis in self._meshes.axes:
+            axis.setup()
 
     def teardown(self) -> None:
         compat.forget_meshes()
-        compat.let_go_of_groups(self._data_mesh)
+        compat.let_go_of_groups(self._meshes.dense)
+        for axis in self._meshes.axes:
+            axis.group = core.Group(axis.group.ranks)
         super().teardown()
 
     def use_plan(self, model: nn.Module, plan: Mapping[str, Any] | None) -> None:
         adoption.check_adopted(model, self)
-        self._model, self._splitting = model, self._region and splitting.Splitting(model, plan or {}, self._region)
+        self._model, self._splitting = model, splitting.Splitting(model, plan or {}, self._meshes.axes)
         self._placed: set[nn.Parameter] = set()  # the parameters that a block has taken, or left whole
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
-        described = {
-            block for each in filter(None, map(self.describe_model, model.modules())) for block in each.blocks()
-        }
-        return blocks.choose_blocks(model, self.options.get("blocks"), described)
+        return blocks.choose_blocks(model, self.options.get("blocks"), super().blocks(model))
 
-    def shard_block(self, block: Any) -> None:
-        if self._splitting:
-            self._splitting.split_within(block)
-        # The region cannot be copied, and so keeps a copy of a split model from running the original's layers.
-        vars(block)[adoption.MARK], is_adopted = self._region, isinstance(block, FSDPModule)
-        if self._data_mesh is None and not is_adopted:
-            for parameter in block.parameters():
-                shards.mark(parameter)
+    def shard_block(self, block: nn.Module) -> None:
+        """Let the axes split a block, and shard it. What one has split is sharded over other ranks than the rest."""
+        self._splitting.split_within(block)
+        for axis, mesh in self._meshes.of_axes.items():
+            for module in filter(blocks.is_called, block.modules()):
+                new = [each for each in module.parameters() if each not in self._placed]
+                if new and all(getattr(each, "device_mesh", None) == axis.mesh for each in new):
+                    self._shard(module, mesh)
+        if adoption.MARK not in vars(block):
+            self._shard(block, self._meshes.dense)
+
+    def _shard(self, block: Any, mesh: DeviceMesh | None) -> None:
+        is_adopted = isinstance(block, FSDPModule)
+        if mesh is None and not is_adopted:
+            vars(block)[adoption.MARK] = adoption.Uncopyable()
+            self._placed.update(map(shards.mark, block.parameters()))
             return
         slots = self._slots(block)
         hooks = [{} if is_adopted else compat.gradient_hooks(getattr(*each)) for each in slots]
@@ -89,10 +105,24 @@ class Fsdp(ProcessGroupStrategy):
             # The backward begins with the weights that are in no block, so those are kept.
             options = {"reshard_after_forward": block is not self._model, **self.options}
             options = {name: options[name] for name in ("reshard_after_forward", "mp_policy") if name in options}
-            fully_shard(block, mesh=self._data_mesh, ignored_params=self._placed, **options)
+            if self.config.offload:
+                options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+            if mesh is not None and mesh is not self._meshes.dense:
+                options["shard_placement_fn"] = functools.partial(_even_dimension, mesh.size(-1))
+            fully_shard(block, mesh=mesh, ignored_params=self._placed, **options)
         block.set_force_sum_reduction_for_comms(dist.get_backend() != "nccl")  # few other back ends can average
         vars(block)[adoption.MARK] = gathering.Block(block, self._model, slots, hooks, self._backward)
         self._placed.update(block.parameters())
+
+    def is_averaged(self, weight: Tensor) -> bool:
+        return gathering.AVERAGED in vars(weight)
+
+    def check_together(self, event: int) -> None:
+        if self._alike and (backward := compat.current_backward()) == -1:
+            self._alike.announce(event)
+        elif self._alike and backward != self._last_backward:
+            self._last_backward = backward
+            self._alike.announce(order.END_OF_BACKWARD)
 
     def _slots(self, block: nn.Module) -> list[tuple[nn.Module, str]]:
         """Find the parameters that this block shards. Those that `fully_shard` would refuse stay whole."""
@@ -114,7 +144,7 @@ class Fsdp(ProcessGroupStrategy):
                     parameter.data = parameter.data.contiguous()
             elif isinstance(parameter, DTensor):
                 raise core.CoreError(
-                    f"{type(module).__name__}.{name} is split along the tensor axis, but cannot be sharded with its "
+                    f"{type(module).__name__}.{name} is split along an axis of the mesh, but cannot be sharded with its "
                     "block, so its gradient would not be averaged. Give it the dtype of the others, or leave it whole."
                 )
             else:
@@ -185,34 +215,43 @@ class Fsdp(ProcessGroupStrategy):
 
         return functools.wraps(method, updated=())(call)
 
-    # A rank that has come to a collective of all ranks must not meet another that is at a block.
+    # A rank that has come to a collective of all ranks must not meet another that is at a block. A split
+    # activation is gathered first, since that is a collective too.
 
     def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        return super().all_gather(tensor, self._announced(group))
+        return super().all_gather(recut(tensor, ()), self._announced(group))
 
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
-        return super().all_reduce(tensor, op, self._announced(group))
+        return super().all_reduce(recut(tensor, ()), op, self._announced(group))
 
     def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
-        return super().broadcast(tensor, src, self._announced(group))
+        return super().broadcast(recut(tensor, ()), src, self._announced(group))
 
     def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
         return super().all_gather_bytes(data, self._announced(group))
 
+    def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
+        return super().all_to_all(recut(tensor, ()), self._announced(group))
+
+    def all_to_all_uneven(
+        self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], group: core.Group | None
+    ) -> Tensor:
+        return super().all_to_all_uneven(recut(tensor, ()), sent, received, self._announced(group))
+
     def _announced(self, group: core.Group | None) -> core.Group | None:
+        axis = next((each for each in self._meshes.axes if each.group is group), None)
+        if self._alike and not axis and (group is None or group.ranks == self._alike_ranks):
+            self._alike.announce(order.OTHER_COLLECTIVE)
         if group is None:
             self._order.announce(order.OTHER_COLLECTIVE)
+        elif axis and not axis.same_data:
+            self._order.announce_next()
         return group
 
 
-def _data_mesh(strategy: core.Strategy) -> DeviceMesh | None:
-    """Return the ranks that read different data. With a tensor axis alone there is nothing for `fully_shard` to do."""
-    mesh, sizes = strategy.mesh, strategy.config.mesh
-    if mesh is None or sizes is None:
-        return DeviceMesh.from_group(dist.group.WORLD, strategy.device.type)  # type: ignore[arg-type]
-    if sizes["replicate"] > 1:
-        return mesh["replicate", "shard"]
-    return mesh["shard"] if sizes["shard"] > 1 or sizes["tensor"] == 1 else None
+def _even_dimension(ranks: int, weight: DTensor) -> Shard:
+    """Choose a dimension that the ranks divide. A rank may hold fewer experts than there are ranks to shard them."""
+    return Shard(next((dim for dim, size in enumerate(weight.to_local().shape) if size % ranks == 0), 0))
 
 
 def _holds_tensor(value: Any) -> bool:

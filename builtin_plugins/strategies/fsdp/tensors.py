@@ -1,16 +1,13 @@
-"""Helpers for the tensors and modules that this strategy changes."""
+"""Helpers for the tensors that this strategy changes."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-import core
 from builtin_plugins import compat
 
 UNSHARDED = "Do that inside `with rt.unsharded(model):`, which every rank has to enter."
@@ -45,23 +42,3 @@ def as_base_class(tensors: Sequence[Any], function: Callable[..., Any], /, *args
     finally:
         for tensor, kind in kinds:
             tensor.__class__ = kind
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` run in place of a module's forward, which it gets as its first argument.
-
-    It takes a plain function: with a `partial`, `torch.compile` would compile each of the equal blocks anew.
-    """
-    forward = module.forward
-    vars(module)["forward"] = functools.update_wrapper(
-        lambda *args, **kwargs: wrapper(forward, *args, **kwargs), forward, assigned=("__doc__",), updated=()
-    )
-
-
-def refuse_double_backward(*gradients: Any) -> None:
-    """Raise from a hook if the backward records a graph, which neither freed weights nor a DTensor's steps allow."""
-    if torch.is_grad_enabled():
-        raise core.CoreError(
-            "A backward with create_graph=True, as for a gradient penalty, cannot pass through sharded or split "
-            "layers. Prepare this model with plan='whole'."
-        )

@@ -136,7 +136,8 @@ class XlaSpmd(XlaStrategy):
         if runtime.process_count() > 1:
             raise core.CoreError(_NOT_ON_A_POD)
         super().setup()
-        self._sizes = self.config.mesh or dict.fromkeys(self.axes, 1) | {"replicate": self.devices_per_rank}
+        sizes = self.config.mesh or {"replicate": self.devices_per_rank}
+        self._sizes = {axis: sizes.get(axis, 1) for axis in self.axes}
         self._mesh = spmd.Mesh(range(self.devices_per_rank), tuple(self._sizes.values()), tuple(self._sizes))
 
     def _mark(self, tensor: Tensor, axes: Mapping[int, Any]) -> None:

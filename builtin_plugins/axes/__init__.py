@@ -1,0 +1,1 @@
+"""The axes of a mesh besides `replicate` and `shard`. Each is a plugin."""

@@ -1,0 +1,229 @@
+"""Send each token to the rank that holds its expert, run the module's own forward there, and bring the result back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from attrs import frozen
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import core
+from builtin_plugins import compat
+from builtin_plugins.splits.calls import Call
+from builtin_plugins.splits.cuts import scaled, traced, with_gradient
+from builtin_plugins.splits.split import recut
+
+if TYPE_CHECKING:
+    from builtin_plugins.axes.expert import ExpertAxis
+
+_FORM = (
+    "Its forward has to take the tokens (..., width), the experts that were chosen for each (..., k), and perhaps a "
+    "weight for each choice. It has to return the sum over the choices (..., width), or each (..., k, width)."
+)
+
+
+@frozen
+class Choices:
+    """The arguments of one call, as a row for each choice of an expert.
+
+    Attributes:
+        leading: The dimensions that count tokens.
+        each: `(k,)` if a token makes k choices, and `()` if it has no such dimension.
+        at: The position of the experts' numbers among the call's tensors.
+        by_choice: For each of those tensors, whether it has an entry for each choice, and not one for each token.
+    """
+
+    call: Call
+    leading: tuple[int, ...]
+    each: tuple[int, ...]
+    at: int
+    by_choice: list[bool]
+
+    @classmethod
+    def of(cls, call: Call) -> Choices | None:
+        tensors = call.tensors
+        numbers = [at for at, each in enumerate(tensors) if each.dtype in (torch.int32, torch.int64)]
+        floats = [each for each in tensors if each.is_floating_point()]
+        if len(numbers) != 1 or not floats:
+            return None
+        leading, shape = tuple(floats[0].shape[:-1]), tuple(tensors[numbers[0]].shape)
+        if (
+            not leading
+            or len(shape) > len(leading) + 1
+            or any(each.shape[: len(leading)] != leading for each in tensors)
+        ):
+            return None
+        by_choice = [each is not floats[0] and each.shape == shape for each in tensors]
+        return cls(call, leading, shape[len(leading) :], numbers[0], by_choice)
+
+    def rows(self) -> list[Tensor]:
+        return [
+            each.reshape(-1)
+            if flag
+            else each.flatten(0, len(self.leading) - 1).repeat_interleave(math.prod(self.each), 0)
+            for each, flag in zip(self.call.tensors, self.by_choice, strict=True)
+        ]
+
+    def run(self, rows: Sequence[Tensor]) -> Tensor:
+        """Call the module on rows, each of which is a token with one choice. Returns a row for each."""
+        count = len(rows[0])
+        leading = (*[1] * (len(self.leading) - 1), count)
+        shapes = [
+            [1] * len(self.each) if flag else each.shape[1:] for each, flag in zip(rows, self.by_choice, strict=True)
+        ]
+        output = self.call.run(each.view(*leading, *shape) for each, shape in zip(rows, shapes, strict=True))
+        if not isinstance(output, Tensor) or output.shape[: len(leading)] != leading:
+            raise TypeError("it does not return one tensor with a row for each token")
+        return output.flatten(0, len(leading) - 1)
+
+    def combine(self, rows: Tensor) -> Tensor:
+        if self.each and rows.dim() == 2:
+            return rows.view(*self.leading, *self.each, rows.size(-1)).sum(-2, dtype=rows.dtype)
+        return rows.view(*self.leading, *self.each, *rows.shape[1 + len(self.each) :])
+
+
+class Experts:
+    """Splits the weights of one module, and runs its calls."""
+
+    def __init__(self, axis: ExpertAxis, module: nn.Module, path: str, is_trusted: bool) -> None:
+        self._axis, self._module, self._path, self._is_checked = axis, module, path, is_trusted
+        self._slots = [(owner, name) for owner in module.modules() for name, _ in owner.named_parameters(recurse=False)]
+        self._count = len(getattr(*self._slots[0]))
+        self._own = self._count // axis.size
+        # The attributes that may say how many experts there are. While the module runs, they count this rank's.
+        self._equal = [name for name, value in vars(module).items() if type(value) is int and value == self._count]
+        self._counters = [name for name in self._equal if name.lower().endswith("experts")]
+        for owner, name in self._slots:
+            whole = getattr(owner, name)
+            split = distribute_tensor(whole.detach(), axis.mesh, [Shard(0)], src_data_rank=None)
+            setattr(owner, name, nn.Parameter(split, whole.requires_grad))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        call = Call(forward, args, kwargs)
+        if (choices := Choices.of(call.on(recut(each, ()) for each in call.tensors))) is None:
+            shapes = ", ".join(str(tuple(each.shape)) for each in call.tensors)
+            raise self._refusal(f"it is called with tensors of the shapes {shapes}")
+        weights = [each.to_local() if isinstance(each := getattr(*slot), DTensor) else each for slot in self._slots]
+        if not self._is_checked and math.prod(choices.leading):
+            self._check(choices, weights)
+        rows = choices.rows()
+        order = rows[choices.at].argsort(stable=True)
+        sent, received, numbers = self._count_tokens(rows[choices.at])
+        # The experts get the sum of all ranks' gradients, and have to hold the mean.
+        rows = [
+            numbers if at == choices.at else self._send(each.index_select(0, order), sent, received, self._axis.size)
+            for at, each in enumerate(rows)
+        ]
+        if not sum(
+            received
+        ):  # the backward has to come here on every rank, so the experts run on a row that is dropped
+            rows = [torch.cat([each, each.new_full((1, *each.shape[1:]), each.is_floating_point())]) for each in rows]
+        with self._holding(weights, self._counters):
+            output = choices.run(rows)[: sum(received)]
+        output = self._send(output, received, sent, 1 / self._axis.size)
+        result = choices.combine(output.index_select(0, order.argsort()))
+        tokens = next(each for each in choices.call.tensors if each.is_floating_point())
+        if (
+            self._axis.strategy.config.exact and result.dim() == tokens.dim()
+        ):  # it follows the samples through operators
+            result = torch.zeros_like(tokens[..., :1], dtype=result.dtype) + result
+        return result
+
+    def _count_tokens(self, chosen: Tensor) -> tuple[list[int], list[int], Tensor]:
+        """Return how many rows go to each rank and come from each, and the local expert of each that comes."""
+        axis, bins = self._axis, torch.zeros(self._count + 1, dtype=torch.int64, device=chosen.device)
+        is_known = (chosen >= 0) & (chosen < self._count)
+        bins.index_add_(0, torch.where(is_known, chosen, self._count), torch.ones_like(chosen, dtype=torch.int64))
+        arrived = axis.strategy.all_to_all(bins[:-1].clone(), axis.group)
+        *totals, unknown = torch.cat([torch.cat([bins[:-1], arrived]).view(-1, self._own).sum(1), bins[-1:]]).tolist()
+        if unknown:
+            raise self._refusal(
+                f"it is given experts outside 0 to {self._count - 1}. To drop a choice, weigh it with 0"
+            )
+        sent, received = totals[: axis.size], totals[axis.size :]
+        local = torch.arange(self._own, device=chosen.device, dtype=chosen.dtype).repeat(axis.size)
+        return sent, received, local.repeat_interleave(arrived, output_size=sum(received))
+
+    def _send(self, rows: Tensor, sent: list[int], received: list[int], gradient_factor: float) -> Tensor:
+        strategy, group, shape = self._axis.strategy, self._axis.group, rows.shape[1:]
+
+        def exchange(tensor: Tensor, out: list[int], back: list[int]) -> Tensor:
+            sizes = ([count * shape.numel() for count in counts] for counts in (out, back))
+            flat = strategy.all_to_all_uneven(tensor.contiguous().view(-1), *sizes, group)  # type: ignore[call-arg,arg-type]
+            return traced(flat.view(sum(back), *shape), tensor, strategy)
+
+        return with_gradient(
+            rows,
+            lambda tensor: exchange(tensor, sent, received),
+            lambda gradient: exchange(scaled(gradient, gradient_factor), received, sent),
+        )
+
+    @contextmanager
+    def _holding(self, weights: Sequence[Tensor], counters: Sequence[str]) -> Iterator[None]:
+        """Show the module these weights, as if it had no more experts than they count."""
+        with ExitStack() as undo:
+            for (owner, name), weight in zip(self._slots, weights, strict=True):
+                undo.enter_context(_replacing(compat.own_parameters(owner), {name: weight}))
+            undo.enter_context(_replacing(vars(self._module), dict.fromkeys(counters, self._own)))
+            yield
+
+    @torch.no_grad()
+    def _check(self, choices: Choices, weights: Sequence[Tensor]) -> None:
+        """Find out, with no exchange, whether routing changes what the module computes.
+
+        With every expert the same as the first, the call as it was made has to equal that on this rank's rows. The rows
+        go in two halves, since a rank will see other tokens together than the call has.
+        """
+        rows, problem = choices.rows(), "it gives another result when it gets each choice alone, with other numbers"
+        rows[choices.at] = rows[choices.at].clamp(0, self._count - 1) % self._own
+        halves = list(zip(*(each.chunk(2) for each in rows), strict=True))
+        with ExitStack() as stack:
+            for module in self._module.modules():
+                stack.enter_context(_replacing(vars(module), {"training": False}))
+            with self._holding([_copies(each, self._count) for each in weights], ()):
+                expected = choices.call.run(choices.call.tensors)
+            for counters in (self._counters, self._equal, *([name] for name in self._equal)):
+                try:
+                    with self._holding([_copies(each, self._own) for each in weights], counters):
+                        found = choices.combine(torch.cat([choices.run(half) for half in halves]))
+                except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                    problem = f"it fails on a part of its weights: {error}"
+                    continue
+                if found.shape == expected.shape and _are_close(found, expected):
+                    self._counters, self._is_checked = list(counters), True
+                    return
+        raise self._refusal(problem)
+
+    def _refusal(self, problem: str) -> core.CoreError:
+        return core.CoreError(
+            f"The expert axis cannot route tokens to {self._path}, since {problem.rstrip('.')}. {_FORM} It has to treat "
+            "each token and each choice alone, and to take the number of experts from its weights, or from an "
+            f"attribute such as num_experts. {self._axis.other_mesh()}"
+        )
+
+
+@contextmanager
+def _replacing(entries: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: entries[name] for name in changes}
+    entries.update(changes)
+    try:
+        yield
+    finally:
+        entries.update(before)
+
+
+def _copies(weight: Tensor, count: int) -> Tensor:
+    """Repeat the first expert, which takes no memory."""
+    return weight[:1].expand(count, *weight.shape[1:])
+
+
+def _are_close(found: Tensor, expected: Tensor) -> bool:
+    is_rounded = torch.is_autocast_enabled(found.device.type) or found.element_size() < 4
+    error = (found.float() - expected.float()).norm()
+    return not error > (0.05 if is_rounded else 1e-3) * expected.float().norm()

@@ -1,0 +1,167 @@
+"""The rules for views: reshaping, transposing, expanding and slicing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from builtin_plugins.splits.calls import Call, Unfit, by_labels, rule
+from builtin_plugins.splits.cuts import Cut
+from builtin_plugins.splits.rules import along
+from builtin_plugins.splits.split import Split, conform, wrap
+
+
+def _first(call: Call) -> Split:
+    if not isinstance(first := call.tensors[0], Split) or any(isinstance(each, Split) for each in call.tensors[1:]):
+        raise Unfit
+    return first
+
+
+def _shape_of_result(call: Call, shape: Sequence[int]) -> torch.Size:
+    blank = torch.empty(tuple(shape), dtype=call.tensors[0].dtype, device="meta")
+    if (result := call.run([blank, *call.tensors[1:]])).dtype != blank.dtype:
+        raise Unfit
+    size: torch.Size = result.shape
+    return size
+
+
+def _local_shape(shape: Sequence[int], cuts: Sequence[Cut]) -> list[int]:
+    local = list(shape)
+    for cut in cuts:
+        local[cut.dim] = cut.outer * cut.length
+    return local
+
+
+def _viewed(source: Split, part: Tensor, cuts: Sequence[Cut], may_copy: bool = False) -> Tensor:
+    view = wrap(part, cuts)
+    if not may_copy or part.untyped_storage() is source.to_local().untyped_storage():
+        source.note_view(view)
+    return view
+
+
+@rule("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+def _reshape(call: Call) -> Any:
+    if call.written is not None:
+        raise Unfit
+    shape = _shape_of_result(call, (source := _first(call)).shape)
+    cuts = [_reshaped(cut, source.shape, shape) for cut in source.cuts]
+    if len({cut.dim for cut in cuts}) < len(cuts):
+        raise Unfit(cuts[-1].axis)
+    part = conform(source, source.cuts).reshape(_local_shape(shape, cuts))
+    return _viewed(source, part, cuts, may_copy=call.name in ("reshape", "reshape_as", "flatten", "ravel"))
+
+
+def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut:
+    """Find a cut after a reshape. In row-major order, a tensor is a number of runs that are each divided alike."""
+    runs, inner = math.prod(old[: cut.dim]) * cut.outer, math.prod(old[cut.dim + 1 :])
+    for dim, size in enumerate(new if runs * inner else ()):
+        if runs % size == 0:
+            runs //= size
+            continue
+        unit = math.prod(new[dim + 1 :])
+        if size % runs == 0 and not any(bound * inner % unit for bound in cut.bounds):
+            return cut.moved(dim, tuple(bound * inner // unit for bound in cut.bounds), runs)
+        break
+    raise Unfit(cut.axis)
+
+
+@rule("transpose permute movedim moveaxis swapaxes swapdims t")
+def _permute(call: Call) -> Any:
+    if call.written is not None:
+        raise Unfit
+    names = range(_first(call).dim())
+    return by_labels(call, [names], _shape_of_result(call, names))
+
+
+@rule("expand expand_as broadcast_to")
+def _expand(call: Call) -> Any:
+    shape = _shape_of_result(call, (source := _first(call)).shape)
+    cuts = [cut.moved(cut.dim + len(shape) - source.dim()) for cut in source.cuts]
+    return _viewed(source, conform(source, source.cuts).expand(_local_shape(shape, cuts)), cuts)
+
+
+@rule("repeat tile")
+def _repeat(call: Call) -> Any:
+    shape = _shape_of_result(call, (source := _first(call)).shape)
+    added = len(shape) - source.dim()
+    return along(call, [dim for dim, size in enumerate(source.shape) if shape[dim + added] != size])
+
+
+@rule("getitem")
+def _getitem(call: Call) -> Any:
+    source, index = _first(call), call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+    if source is not call.args[0] or isinstance(call.args[1], list):
+        raise Unfit
+    if not all(each is None or each is ... or type(each) in (int, slice) for each in index):
+        return _select_leading(call, source, index)
+    spare = [slice(None)] * (source.dim() - sum(each is not None and each is not ... for each in index))
+    items = [item for each in index for item in (spare if each is ... else [each])] + spare * (... not in index)
+    positions, cuts = [at for at, each in enumerate(items) if each is not None], []
+    for cut in source.cuts:
+        at = positions[cut.dim]
+        if isinstance(item := items[at], int) and -cut.size <= item < cut.size and cut.outer == 1:
+            # Only that one index is gathered, by the rule for what follows.
+            items[at] = slice(item % cut.size, item % cut.size + 1)
+            return source[tuple(items)].squeeze(sum(not isinstance(each, int) for each in items[:at]))
+    for cut in source.cuts:
+        at = positions[cut.dim]
+        if not isinstance(item := items[at], slice):
+            raise Unfit(cut.axis)
+        start, stop, step = item.indices(cut.size)
+        dim = sum(not isinstance(each, int) for each in items[:at])
+        if (start, stop, step) == (0, cut.size, 1):
+            items[at] = slice(None)
+            cuts.append(cut.moved(dim))
+        elif cut.outer == 1 and step > 0:
+            taken = range(start, stop, step)
+            bounds = tuple(len(range(start, min(stop, bound), step)) for bound in cut.bounds)
+            own = taken[bounds[cut.axis.rank] : bounds[cut.axis.rank + 1]]
+            items[at] = slice(own[0] - cut.start, own[-1] - cut.start + 1, step) if own else slice(0)
+            cuts.append(cut.moved(dim, bounds))
+        else:
+            raise Unfit(cut.axis)
+    return _viewed(source, conform(source, source.cuts)[tuple(items)], cuts)
+
+
+def _select_leading(call: Call, source: Split, index: tuple[Any, ...]) -> Any:
+    """Index with tensors or lists, such as a mask. That leaves the dimensions after those that they cover alone."""
+    if any(each is ... or isinstance(each, bool) for each in index):
+        raise Unfit
+    masks = [torch.as_tensor(each) for each in index if not (each is None or isinstance(each, int | slice))]
+    covered = len(index) + sum(each.dim() - 1 for each in masks if each.dtype in (torch.bool, torch.uint8))
+    covered -= sum(each is None for each in index)
+    labels = [range(-source.dim(), 0), *(["index"] * each.dim() for each in call.tensors[1:])]
+    return by_labels(call, labels, lambda part: range(-part.dim(), 0), labels[0][:covered])
+
+
+def _sliced(source: Tensor, dim: int, item: int | slice) -> Tensor:
+    return source[(*[slice(None)] * dim, item)]
+
+
+@rule("select")
+def _select(call: Call) -> Any:
+    return _sliced(_first(call), call.dims(1)[0], call.get(2, "index"))
+
+
+@rule("narrow")
+def _narrow(call: Call) -> Any:
+    [dim], source = call.dims(1), _first(call)
+    start, length = int(call.get(2, "start")), _shape_of_result(call, source.shape)[dim]
+    start += source.size(dim) * (start < 0)
+    return _sliced(source, dim, slice(start, start + length))
+
+
+@rule("chunk split split_with_sizes tensor_split")
+def _split(call: Call) -> Any:
+    [dim], source = call.dims(2, 0), _first(call)
+    if all(cut.dim != dim for cut in source.cuts) or len(call.tensors) > 1:
+        return along(call, [dim])
+    sizes = [each.size(dim) for each in call.run([torch.empty(source.shape, device="meta")])]
+    if sum(sizes) != source.size(dim):
+        raise Unfit
+    return tuple(_sliced(source, dim, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)]))
