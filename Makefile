@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow test-versions fuzz lint docs
-.PHONY: test-devices bench bench-models clean
+.PHONY: test-devices bench bench-meshes bench-models clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/core run --accelerator cpu --devices 2 examples/digits.py
@@ -83,6 +83,20 @@ lint: .venv/.ready
 docs: .venv/.ready
 	$(BIN)/mkdocs build --strict
 
+define time_meshes
+	for mesh in tensor=2 context=2 expert=2 replicate=2,shard=2 shard=2,tensor=2; do \
+		.venv-bench/bin/core run --accelerator cpu --mesh $$mesh benchmarks/meshes.py || exit 1; done
+	for mesh in context=4 expert=4; do \
+		.venv-bench/bin/core run --accelerator cpu --mesh $$mesh benchmarks/memory.py || exit 1; done
+endef
+
+# The part of `bench` that is about meshes.
+bench-meshes: export BENCH_RESULTS := build/meshes.jsonl
+bench-meshes: .venv-bench/.ready
+	mkdir -p build && rm -f $(BENCH_RESULTS)
+	$(time_meshes)
+	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS)
+
 # Prints the tables of docs/performance.md, and draws a plot into build/.
 bench: export BENCH_RESULTS := build/bench.jsonl
 bench: export PYTHONPATH := tests
@@ -91,8 +105,7 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	.venv-bench/bin/python benchmarks/commands.py
 	.venv-bench/bin/python benchmarks/steps.py
 	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/steps.py
-	for mesh in tensor=2 replicate=2,shard=2 shard=2,tensor=2; do \
-		.venv-bench/bin/core run --accelerator cpu --mesh $$mesh benchmarks/meshes.py || exit 1; done
+	$(time_meshes)
 	.venv-bench/bin/python benchmarks/exact.py
 	.venv-bench/bin/core run --accelerator cpu --devices 2 benchmarks/exact.py
 	.venv-bench/bin/python benchmarks/scale.py

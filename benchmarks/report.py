@@ -20,11 +20,15 @@ CASES = {
     "all_gather 64 MB": ("`all_gather` of 64 MB", "Fabric", 1),
     "loader": ("An epoch of a loader", "Fabric", 1),
     **{mesh: (f"Step, `{mesh}`", "plain", 1.03) for mesh in ("tensor=2", "replicate=2,shard=2", "shard=2,tensor=2")},
+    **{mesh: (f"Step, `{mesh}`", "plain", 1.1) for mesh in ("context=2", "expert=2")},
     "xla step": ("Step on XLA's CPU runtime", "plain", None),
 }
 # By the start of a case's name: what is set against what, and the highest ratio that we accept.
 RATIOS = {
     "stall": [("core, wait=False", "copy", 1.5), ("core, wait=False", "dcp.async_save", 1), ("core", "torch.save", 1)],
+    "sent": [("core", "plain", None)],
+    "activations": [("core", "plain", 0.33)],
+    "experts": [("core", "plain", 0.27)],
     "BERT": [("exact", "off", 1.1)],
     "resnet18": [("exact", "off", None)],
 }
@@ -66,7 +70,7 @@ def table(results: dict) -> None:
         for ours, theirs, target in RATIOS.get(case.partition(",")[0], ()):
             found = ratio(result["samples"][ours], result["samples"][theirs])
             verdict = f"; the target is {target}{', missed' * (found > target)}" if target else ""
-            print(f"{case}: {ours} takes {found:.2f} of {theirs}{verdict}")
+            print(f"{case}: {ours} takes {found:.5g} of {theirs}{verdict}")
 
 
 def table_of_models(results: dict) -> None:
@@ -117,4 +121,5 @@ if __name__ == "__main__":
         table_of_models(results)
     else:
         table(results)
-        plot(results, sys.argv[2])
+        for path in sys.argv[2:]:
+            plot(results, path)

@@ -123,7 +123,9 @@ class Ranks:
 
 def fsdp_mark(strategy=None, mesh="", **others):
     """List the mark for settings that choose fsdp. With a torch that is too old for it, those tests are left out."""
-    return [pytest.mark.fsdp] * (strategy == "fsdp" or any(axis in mesh for axis in ("shard", "expert", "context", "tensor")))
+    return [pytest.mark.fsdp] * (
+        strategy == "fsdp" or any(axis in mesh for axis in ("shard", "expert", "context", "tensor"))
+    )
 
 
 def on(*meshes, **choices):

@@ -223,6 +223,8 @@ class World:
     def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
         """Gather through gloo on the CPU, so that no rank waits for its device."""
         ranks = group.ranks if group else tuple(range(self._size))
+        if len(ranks) == 1:  # a lone rank has no group on the host
+            return [data]
         rows = bytearray(len(data) * len(ranks))
         sent, received = (torch.frombuffer(each, dtype=torch.uint8) for each in (bytearray(data), rows))
         _gather_into(received, sent, self._groups[ranks, "gloo"] if self._has_host_groups else group and group.handle)
@@ -249,6 +251,7 @@ class World:
     ) -> Tensor:
         wire = self._to_wire(tensor, group)
         unit = tensor.element_size() // wire.element_size()
-        sizes = [[unit * count for count in counts] for counts in (received, sent)]
-        dist.all_to_all_single(result := wire.new_empty(sum(sizes[0])), wire, *sizes, group and group.handle)
+        incoming, outgoing = ([unit * count for count in counts] for counts in (received, sent))
+        result = wire.new_empty(sum(incoming))
+        dist.all_to_all_single(result, wire, incoming, outgoing, group.handle if group else None)
         return self._from_wire(result, tensor.dtype)

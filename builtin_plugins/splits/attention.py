@@ -87,7 +87,7 @@ def _across_positions(
     mask: Tensor | None,
     options: dict[str, Any],
 ) -> Tensor:
-    """Attend where the ranks hold different positions. An operand without `positions` is whole, and marked as shared."""
+    """Attend where the ranks hold different positions. An operand without `positions` is whole and shared."""
     axis, (query, *others) = rows.axis, parts
     if query.dim() < 3 or query.size(-3) < axis.size:
         return _with_gathered_keys(call, parts, positions, rows, mask, options)

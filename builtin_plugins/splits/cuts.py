@@ -63,10 +63,11 @@ class Cut:
 
     def parts(self, whole: Tensor) -> Sequence[Tensor]:
         """Return each rank's part, with the runs in a dimension of their own."""
-        return whole.unflatten(self.dim, (self.outer, self.bounds[-1])).split_with_sizes(self.lengths, self.dim + 1)
+        runs = torch.unflatten(whole, self.dim, (self.outer, self.bounds[-1]))
+        return runs.split_with_sizes(self.lengths, self.dim + 1)
 
     def own(self, whole: Tensor) -> Tensor:
-        runs = whole.unflatten(self.dim, (self.outer, self.bounds[-1]))
+        runs = torch.unflatten(whole, self.dim, (self.outer, self.bounds[-1]))
         return runs.narrow(self.dim + 1, self.start, self.length).flatten(self.dim, self.dim + 1)
 
 

@@ -39,7 +39,7 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
         return _differentiate(function, args, dict(kwargs))
     call = Call(function, args, kwargs)
-    if call.name in _LIKE_ANOTHER or call.name.startswith("new_") or call.name == "new":
+    if call.name in _LIKE_ANOTHER or (call.name.partition("_")[0] == "new" and not _is_buffer(call)):
         kept = int(call.name in _LIKE_ANOTHER)
         call = call.on(
             [*call.tensors[:kept], *(stand_in(each) if cuts_of(each) else each for each in call.tensors[kept:])]
@@ -49,6 +49,11 @@ def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call.name in ("to", "type_as") and len(call.tensors) > 1:
             call = Call(Tensor.to, (call.tensors[0], call.tensors[1].device, call.tensors[1].dtype), {})
     return _by_rule(call)
+
+
+def _is_buffer(call: Call) -> bool:
+    is_method = call.function in (Tensor.new_empty, Tensor.new_zeros)
+    return is_method and len(call.tensors) == 1 and all(0 not in cut.lengths for cut in cuts_of(call.tensors[0]))
 
 
 def _by_rule(call: Call) -> Any:

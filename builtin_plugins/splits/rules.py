@@ -126,6 +126,12 @@ def _one_hot(call: Call) -> Any:
     return by_labels(call, [range(count := call.tensors[0].dim())], range(count + 1))
 
 
+@rule("view_as_complex view_as_real")
+def _complex(call: Call) -> Any:
+    count, is_real = call.tensors[0].dim(), call.name == "view_as_complex"
+    return by_labels(call, [range(count)], range(count - 1 if is_real else count + 1))
+
+
 @rule("cat concat concatenate")
 def _cat(call: Call) -> Any:
     count, dim = max(each.dim() for each in call.tensors), call.get(1, "dim", "axis", default=0)
@@ -184,7 +190,10 @@ def _linear(call: Call) -> Any:
 
 @rule("matmul mm bmm addmm baddbmm")
 def _matmul(call: Call) -> Any:
-    if len(call.args) < len(call.tensors) or min(each.dim() for each in call.tensors[-2:]) < 2:
+    named = [name for name, each in call.kwargs.items() if isinstance(each, Tensor)]
+    if named not in ([], ["other"], ["mat2"], ["batch2"], ["mat1", "mat2"], ["batch1", "batch2"]):
+        raise Unfit
+    if min(each.dim() for each in call.tensors[-2:]) < 2:
         raise Unfit
     *added, left, right = call.tensors
     labels: list[Labels] = [*map(from_the_end, added), [*from_the_end(left)[:-1], "inner"]]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from builtin_plugins.splits.calls import Call, Unfit, by_labels, rule
 from builtin_plugins.splits.cuts import Cut
-from builtin_plugins.splits.rules import along
+from builtin_plugins.splits.rules import along, stand_in
 from builtin_plugins.splits.split import Split, conform, wrap
 
 
@@ -126,6 +126,31 @@ def _getitem(call: Call) -> Any:
         else:
             raise Unfit(cut.axis)
     return _viewed(source, conform(source, source.cuts)[tuple(items)], cuts)
+
+
+@rule("setitem")
+def _setitem(call: Call) -> Any:
+    """Write to slices of the other dimensions through a view."""
+    target, index, value = call.args
+    if not isinstance(target, Split) or len(call.tensors) > 1 + isinstance(value, Tensor):
+        raise Unfit
+    if not all(each is ... or type(each) is slice for each in (index if isinstance(index, tuple) else (index,))):
+        raise Unfit
+    if (view := target[index]).cuts != target.cuts or getattr(value, "ndim", 0) > view.dim():  # type: ignore[attr-defined]
+        raise Unfit
+    view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
+
+
+@rule("new_empty new_zeros")
+def _new(call: Call) -> Any:
+    """Split a buffer that is as long as its model, since parts are likely to be written to it."""
+    source = _first(call)
+    blank = call.function(torch.empty(0, dtype=source.dtype, device="meta"), *call.args[1:], **call.kwargs)
+    is_alike = blank.dim() == source.dim() and all(blank.size(cut.dim) == cut.size for cut in source.cuts)
+    if not (blank.is_meta and is_alike) or blank.requires_grad:
+        return call.run([stand_in(source)])
+    part = getattr(source.to_local(), call.name)(_local_shape(blank.shape, source.cuts), dtype=blank.dtype)
+    return wrap(part, source.cuts)
 
 
 def _select_leading(call: Call, source: Split, index: tuple[Any, ...]) -> Any:

@@ -82,8 +82,7 @@ class Split(Tensor):
 
     def to_local(self) -> Tensor:
         """Return this rank's part."""
-        with compat.without_subclasses():
-            node, needs_gradient = Tensor.grad_fn.__get__(self), self.requires_grad  # type: ignore[attr-defined]
+        node, needs_gradient = _own(Tensor.grad_fn, self), _own(Tensor.requires_grad, self)
         if not needs_gradient and self._part.requires_grad:
             self._part = self._part.detach()
         elif needs_gradient and (node is not self._node or not self._part.requires_grad):
@@ -144,7 +143,7 @@ class Split(Tensor):
         def on_part(gradient: Tensor) -> Tensor | None:
             return None if (changed := hook(_as_gradient(gradient, own))) is None else gradient_of_part(changed, own)
 
-        return target.register_hook(on_part)  # type: ignore[no-untyped-call]
+        return target.register_hook(on_part)
 
     def retain_grad(self) -> None:
         target = self.in_graph()

@@ -51,7 +51,7 @@ class Description:
         return forward(*args, **kwargs)
 
     def plan(self) -> Mapping[str, str | tuple[str, ...]]:
-        """Return the default plan for all axes: a style such as `"column"`, or several, by paths like `"layers.*.up"`."""
+        """Return the default plan for all axes: one style or several, by paths such as `"layers.*.up"`."""
         return {}
 
     def optional_splits(self) -> Collection[str]:

@@ -24,7 +24,7 @@ _WRAPPED = (compat.CHECKPOINTED_MODULE, compat.COMPILED_MODULE)
 
 
 def resolve_plans(plan: Any, models: Sequence[nn.Module], strategy: Strategy) -> dict[nn.Module, Styles | None]:
-    """Return what `Strategy.use_plan` gets for each model. Nothing is changed, so a refusal leaves them as they were."""
+    """Return what `Strategy.use_plan` gets for each model. A refusal leaves the models as they were."""
     if isinstance(plan, str) and plan.strip().lower() == "whole":
         return dict.fromkeys(models)
     given = None if plan is None else _parsed(plan, strategy.mesh_axes)
@@ -99,7 +99,7 @@ def _fits(path: str, pattern: str) -> bool:
 
 
 def _matching(model: nn.Module, pattern: str) -> Iterator[nn.Module]:
-    """Yield the modules that a pattern names. A wrapper has the path of the module inside it, which is the one meant."""
+    """Yield the modules that a pattern names. Of a wrapper, that is the module inside it."""
     for path, module in model.named_modules(remove_duplicate=False):
         if _fits(path, pattern) and not any(name in _WRAPPED for name, _ in module.named_children()):
             yield module

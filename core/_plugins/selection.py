@@ -134,9 +134,7 @@ class Selection:
             if ranking.asked and not any(
                 each.name == part.name and each.priority is not None for each in ranking.candidates
             ):
-                raise CoreError(
-                    f"strategy={ranking.asked!r} cannot be used: {reason}. Leave strategy unset, so that one that can is chosen."
-                )
+                raise CoreError(f"strategy={ranking.asked!r} cannot be used: {reason}. Leave strategy unset.")
 
     def plugin_of(self, kind: str) -> Plugin:
         winner = self.rankings[kind].winner

@@ -27,9 +27,12 @@ STRATEGIES = {
 MESHES = {
     "hybrid": {"strategy": "fsdp", "mesh": "replicate=2,shard=-1", "options": {"fsdp": {"blocks": "trunk"}}},
     "tensor": {"mesh": "shard=-1,tensor=2", "options": {"fsdp": {"blocks": "trunk"}}},
+    "context": {"mesh": "shard=-1,context=2", "options": {"fsdp": {"blocks": "trunk"}}, "recompute": True},
+    "expert": {"mesh": "shard=-1,expert=2", "options": {"fsdp": {"blocks": "trunk"}}},
+    "expert and context": {"mesh": "expert=2,context=-1", "options": {"fsdp": {"blocks": "trunk"}}, "offload": True},
 }
 WHOLE = ("ddp", "overlap")  # only under these can autograd.grad see the weights
-PLAN = {"trunk": "column", "head": "row"}
+PLAN = {"trunk": ("column", "sequence"), "head": "row", "branches.experts": "experts"}
 # These change what there is, so a run that resumes repeats them before it loads.
 STRUCTURAL = ("freeze", "replace", "renew")
 
@@ -42,6 +45,19 @@ class Setup:
     scaled: bool  # 16-mixed. Autocast leaves float64 alone, so only the loss scale is at work
 
 
+def data_ranks(size, strategy):
+    return {"tensor": size // 2, "context": size // 2, "expert and context": 2}.get(strategy, size)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 4) / 4)
+
+    def forward(self, hidden, chosen):
+        return hidden * self.weight[chosen]
+
+
 class Net(nn.Module):
     """A sample picks its branch, so ranks use different parameters. Nothing ever uses `never`."""
 
@@ -49,6 +65,7 @@ class Net(nn.Module):
         super().__init__()
         self.trunk, self.head = nn.Linear(3, 4), nn.Linear(4, 4)
         self.branches = nn.ModuleDict({name: nn.Linear(4, 1) for name in ("left", "right", "never")})
+        self.branches["experts"] = Experts()
 
     def body(self, x):
         return self.head(self.trunk(x).tanh()).tanh()
@@ -58,6 +75,7 @@ class Net(nn.Module):
             hidden = checkpoint(self.body, x.detach().requires_grad_(), use_reentrant=recompute == "reentrant")
         else:
             hidden = self.body(x)
+        hidden = hidden + self.branches["experts"](hidden, (x[:, 1] > 0).long())
         names = ["left" if row[0] > 0.5 else "right" for row in x]
         return torch.cat([self.branches[name](row) for name, row in zip(names, hidden, strict=True)])
 

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from mutants import MUTANTS
-from programs import EDITS, LOSSES, MESHES, STRATEGIES, WAYS, WHOLE, Setup, samples
+from programs import EDITS, LOSSES, MESHES, STRATEGIES, WAYS, WHOLE, Setup, data_ranks, samples
 from reference import STOPS, Reference
 from servers import Servers
 from support import ROOT
@@ -112,7 +112,7 @@ class Loops(RuleBasedStateMachine):
         (size, strategy), _, _ = self.stints[-1]
         optimizer = data.draw(st.none() | st.integers(0, len(self.setup.optimizers) - 1), label="optimizer")
         backward = self.draw_backward(data, [how for how in self.hows(data) if how != "plain"], may_overflow=False)
-        batch_size, batch = rows * (size // 2 if strategy == "tensor" else size), backward.pop("data")
+        batch_size, batch = rows * data_ranks(size, strategy), backward.pop("data")
         batch["size"] = batch_size + extra
         self.do("loop", way=way, batch_size=batch_size, data=batch, optimizer=optimizer, backward=backward)
         if data.draw(st.booleans(), label="goes on"):

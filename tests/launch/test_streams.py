@@ -46,6 +46,43 @@ def test_training_equals_plain_pytorch_also_through_ddps_buckets(tmp_path, words
     assert ("reduced during the backward" in result.stdout) == ("ddp" in words)
 
 
+AXES = """
+    import sys, torch, core
+    from support import assert_same
+    from transformer import assert_trains_alike, build, texts, token_loss
+
+    with core.Runtime(timeout=60) as rt:
+        model, plan = build("mixture", depth=1)
+        state = assert_trains_alike(rt, model, plan)
+        model, (x, y) = state["model"], rt.to_device(texts(2).tensors)
+        rt.backward(token_loss(model, x, y))
+        held = [*model.layers.parameters(), *(each.grad for each in model.layers.parameters())]
+        held += [state["optimizer"].state[each]["momentum_buffer"] for each in model.layers.parameters()]
+        assert {each.to_local().is_cpu for each in held} == {rt.strategy.config.offload}
+        theirs = torch.nn.utils.clip_grad_norm_(model.layers.parameters(), 100).item()
+        assert_same(rt.clip_grad_norm(model.layers, 100).item(), theirs)
+        rt.optimizer_step(state["optimizer"])
+        rt.save(sys.argv[1], state)
+        rt.load(sys.argv[1], state)
+        rt.backward(token_loss(model, x, y))
+        rt.optimizer_step(state["optimizer"])
+        assert model.embed.weight.full_tensor().isfinite().all()
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--mesh expert=2 --offload",
+        *(pytest.param(each, marks=slow) for each in ("--mesh context=2 --recompute", "--offload")),
+        pytest.param("--devices 1 --offload", marks=slow),
+    ],
+)
+def test_the_axes_run_on_the_device_and_offload_keeps_the_state_on_the_host(tmp_path, words):
+    variables = {"PYTHONPATH": f"{LIKE_NCCL['PYTHONPATH']}:{ROOT / 'tests'}"}
+    run("core", "run", *words.split(), write(tmp_path / "train.py", AXES), tmp_path / "run", env=variables)
+
+
 @cases([("raises", 1, False), ("is stopped", 1, True), ("ends", 0, True)])
 def test_under_core_run(tmp_path, fault, culprit, uses_with):
     script = faulty_script(tmp_path, fault, culprit, uses_with)

@@ -92,7 +92,9 @@ def test_evaluation_and_generation(rt):
 
 @ranks.case(each=on(CONTEXT, BOTH, "tensor=2"))
 def test_no_rank_holds_all_logits_or_scores(rt):
-    model, plan = build("Llama", attn_implementation="eager" if rt.mesh["tensor"].size() == 1 else "sdpa", vocab_size=500)
+    model, plan = build(
+        "Llama", attn_implementation="eager" if rt.mesh["tensor"].size() == 1 else "sdpa", vocab_size=500
+    )
     model, tokens, sizes = rt.prepare(model, plan=plan), torch.arange(128).view(1, -1), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda each: each):
         loss = model(tokens, labels=tokens).loss
@@ -106,7 +108,9 @@ def test_torchs_own_encoder_with_loose_and_whole_weights_around_it(rt, first):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=first), 2, None, False)
     parts = [nn.Linear(4, 8).double(), nn.Sequential(nn.Identity(), encoder).double(), nn.Linear(8, 3).double()]
     reference, x = deepcopy(parts), torch.randn(4, 5, 4).double()
-    parts = [rt.prepare(part, plan=plan) for part, plan in zip(parts, ("whole", {"0": "sequence"}, "whole"), strict=True)]
+    parts = [
+        rt.prepare(part, plan=plan) for part, plan in zip(parts, ("whole", {"0": "sequence"}, "whole"), strict=True)
+    ]
     gradients = []
     with gathers() as logged:
         for (before, inner, after), backward in ((parts, rt.backward), (reference, torch.Tensor.backward)):

@@ -60,7 +60,9 @@ class Stacked(nn.Module):
         each = torch.einsum("...i,...kio->...ko", x, self.weight[chosen]) + self.bias[chosen]
         if self.form == "each choice":
             return each
-        weights = {"normalizes": weights.softmax(-1), "by number": weights * (chosen + 1)}.get(self.form, weights)
+        weights = {"normalizes": weights.softmax(-1), "by number": weights * (chosen + 1), "squares": weights**2}.get(
+            self.form, weights
+        )
         total = (each * weights[..., None]).sum(-2)
         return total - total.mean(0) if self.form == "mixes tokens" else total
 
@@ -70,7 +72,7 @@ def routed(*arguments):
     return Routed(*arguments).double()
 
 
-@ranks.case(each=on(EXPERT, SHARDED, form=["weighed", "one choice", "each choice", "batch and sequence"]))
+@ranks.case(each=on(EXPERT, SHARDED, form=["weighed", "squares", "one choice", "each choice", "batch and sequence"]))
 def test_the_ways_to_call_experts(rt, form):
     assert_parity(rt, routed(form), plan={"experts": "experts"}, epochs=1, atol=1e-8)
 

@@ -14,7 +14,18 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from transformer import PLAN, Transformer, assert_trains_alike, build, prepared, texts, token_loss, train, train_plainly, weights
+from transformer import (
+    PLAN,
+    Transformer,
+    assert_trains_alike,
+    build,
+    prepared,
+    texts,
+    token_loss,
+    train,
+    train_plainly,
+    weights,
+)
 
 import core
 

@@ -69,6 +69,14 @@ def hooked(x, model):
     return z
 
 
+def buffered(x, model):
+    buffer = x[None].new_empty(3, 2, 7, 12)
+    buffer[:1].copy_(x)
+    buffer[1:, ...] = x.sin() * model.gain
+    buffer[2:, 1:] = 4
+    return buffer
+
+
 def flat_loss(**options):
     return lambda x, m: F.cross_entropy(x.view(-1, 12), LABELS.view(-1), **options)
 
@@ -103,6 +111,8 @@ ON_PARTS = {
     "custom function": lambda x, m: Cube.apply(x, m.gain),
     "checkpoints": lambda x, m: sum(checkpoint(attend, x, use_reentrant=each) for each in (True, False)),
     "hook": hooked,
+    "buffer": buffered,
+    "complex": lambda x, m: torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (6, 2))) * (1 + 2j)),
     "write": written(lambda x: x.mul_(x.detach().cos())),
     "write to a view": written(lambda x: F.relu(x[0], inplace=True)),
 }

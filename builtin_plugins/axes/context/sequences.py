@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from builtin_plugins import compat
 from builtin_plugins.splits import SplittingAxis, dispatch  # noqa: F401
 from builtin_plugins.splits.calls import Call, Unfit, by_labels
 from builtin_plugins.splits.cuts import Cut, drawing_apart
-from builtin_plugins.splits.split import conform, cuts_of, wrap
+from builtin_plugins.splits.split import Split, conform, cuts_of, wrap
 
 
 def apply(axis: SplittingAxis, model: nn.Module, plan: Mapping[str, Any], module: nn.Module) -> None:
@@ -53,11 +54,9 @@ def _begin_sequence(
 def _split(axis: SplittingAxis, path: str, tensor: Tensor, dim: int) -> Tensor:
     """Split a dimension, unless it is too short, as in a step of generation."""
     held, origin = cuts_of(tensor), (path, tensor.numel())
-    if own := next((cut for cut in held if cut.axis is axis), None):
-        if own.origin[0] == path:  # it began with the words, which are fewer numbers
-            tensor.cuts = tuple(
-                Cut(axis, own.dim, own.bounds, own.outer, origin) if cut is own else cut for cut in held
-            )  # type: ignore[attr-defined]
+    if isinstance(tensor, Split) and any(cut.axis is axis for cut in held):
+        # Where the words were split, the size to remember is that of their embeddings.
+        tensor.cuts = tuple(attrs.evolve(cut, origin=origin) if cut.origin[0] == path else cut for cut in held)
         return tensor
     if tensor.size(dim) < axis.size or not tensor.numel() or any(cut.dim == dim for cut in held):
         return tensor
@@ -68,7 +67,7 @@ def _split(axis: SplittingAxis, path: str, tensor: Tensor, dim: int) -> Tensor:
 def _on_own_tokens(
     axis: SplittingAxis, experts: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run experts on plain tensors, since they treat each token alone, but sort and select in ways that have no rule."""
+    """Run experts on plain parts. They treat each token alone, but sort and select in ways that have no rule."""
     call = Call(forward, args, kwargs)
     own = [cut for tensor in call.tensors for cut in cuts_of(tensor)]
     if own and all(axis.strategy.is_averaged(each) for each in experts.parameters() if each.requires_grad):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from attrs import frozen
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import core
 from builtin_plugins import compat
+from builtin_plugins.axes.expert.choices import Choices
 from builtin_plugins.splits.calls import Call
 from builtin_plugins.splits.cuts import scaled, traced, with_gradient
 from builtin_plugins.splits.split import recut
@@ -27,66 +27,6 @@ _FORM = (
 )
 
 
-@frozen
-class Choices:
-    """The arguments of one call, as a row for each choice of an expert.
-
-    Attributes:
-        leading: The dimensions that count tokens.
-        each: `(k,)` if a token makes k choices, and `()` if it has no such dimension.
-        at: The position of the experts' numbers among the call's tensors.
-        by_choice: For each of those tensors, whether it has an entry for each choice, and not one for each token.
-    """
-
-    call: Call
-    leading: tuple[int, ...]
-    each: tuple[int, ...]
-    at: int
-    by_choice: list[bool]
-
-    @classmethod
-    def of(cls, call: Call) -> Choices | None:
-        tensors = call.tensors
-        numbers = [at for at, each in enumerate(tensors) if each.dtype in (torch.int32, torch.int64)]
-        floats = [each for each in tensors if each.is_floating_point()]
-        if len(numbers) != 1 or not floats:
-            return None
-        leading, shape = tuple(floats[0].shape[:-1]), tuple(tensors[numbers[0]].shape)
-        if (
-            not leading
-            or len(shape) > len(leading) + 1
-            or any(each.shape[: len(leading)] != leading for each in tensors)
-        ):
-            return None
-        by_choice = [each is not floats[0] and each.shape == shape for each in tensors]
-        return cls(call, leading, shape[len(leading) :], numbers[0], by_choice)
-
-    def rows(self) -> list[Tensor]:
-        return [
-            each.reshape(-1)
-            if flag
-            else each.flatten(0, len(self.leading) - 1).repeat_interleave(math.prod(self.each), 0)
-            for each, flag in zip(self.call.tensors, self.by_choice, strict=True)
-        ]
-
-    def run(self, rows: Sequence[Tensor]) -> Tensor:
-        """Call the module on rows, each of which is a token with one choice. Returns a row for each."""
-        count = len(rows[0])
-        leading = (*[1] * (len(self.leading) - 1), count)
-        shapes = [
-            [1] * len(self.each) if flag else each.shape[1:] for each, flag in zip(rows, self.by_choice, strict=True)
-        ]
-        output = self.call.run(each.view(*leading, *shape) for each, shape in zip(rows, shapes, strict=True))
-        if not isinstance(output, Tensor) or output.shape[: len(leading)] != leading:
-            raise TypeError("it does not return one tensor with a row for each token")
-        return output.flatten(0, len(leading) - 1)
-
-    def combine(self, rows: Tensor) -> Tensor:
-        if self.each and rows.dim() == 2:
-            return rows.view(*self.leading, *self.each, rows.size(-1)).sum(-2, dtype=rows.dtype)
-        return rows.view(*self.leading, *self.each, *rows.shape[1 + len(self.each) :])
-
-
 class Experts:
     """Splits the weights of one module, and runs its calls."""
 
@@ -98,6 +38,7 @@ class Experts:
         # The attributes that may say how many experts there are. While the module runs, they count this rank's.
         self._equal = [name for name, value in vars(module).items() if type(value) is int and value == self._count]
         self._counters = [name for name in self._equal if name.lower().endswith("experts")]
+        self._weighs = True  # its result is proportional to the router's weights, so those need not travel
         for owner, name in self._slots:
             whole = getattr(owner, name)
             split = distribute_tensor(whole.detach(), axis.mesh, [Shard(0)], src_data_rank=None)
@@ -110,28 +51,29 @@ class Experts:
             shapes = ", ".join(str(tuple(each.shape)) for each in call.tensors)
             raise self._refusal(f"it is called with tensors of the shapes {shapes}")
         weights = [each.to_local() if isinstance(each := getattr(*slot), DTensor) else each for slot in self._slots]
-        if not self._is_checked and math.prod(choices.leading):
+        if not self._is_checked and all(choices.leading):
             self._check(choices, weights)
         rows = choices.rows()
         order = rows[choices.at].argsort(stable=True)
         sent, received, numbers = self._count_tokens(rows[choices.at])
+        known = {choices.at: numbers}
+        if self._weighs and (at := choices.weights_at()) is not None:
+            known[at] = rows[at].new_ones(len(numbers))
         # The experts get the sum of all ranks' gradients, and have to hold the mean.
         rows = [
-            numbers if at == choices.at else self._send(each.index_select(0, order), sent, received, self._axis.size)
+            known[at] if at in known else self._send(each.index_select(0, order), sent, received, self._axis.size)
             for at, each in enumerate(rows)
         ]
-        if not sum(
-            received
-        ):  # the backward has to come here on every rank, so the experts run on a row that is dropped
+        # The backward has to come here on every rank, so idle experts run on a row that is dropped.
+        if not sum(received):
             rows = [torch.cat([each, each.new_full((1, *each.shape[1:]), each.is_floating_point())]) for each in rows]
         with self._holding(weights, self._counters):
             output = choices.run(rows)[: sum(received)]
         output = self._send(output, received, sent, 1 / self._axis.size)
-        result = choices.combine(output.index_select(0, order.argsort()))
+        result = choices.combine(output.index_select(0, order.argsort()), self._weighs)
         tokens = next(each for each in choices.call.tensors if each.is_floating_point())
-        if (
-            self._axis.strategy.config.exact and result.dim() == tokens.dim()
-        ):  # it follows the samples through operators
+        # Exact mode follows the samples through operators, and has lost them on the way.
+        if self._axis.strategy.config.exact and result.dim() == tokens.dim():
             result = torch.zeros_like(tokens[..., :1], dtype=result.dtype) + result
         return result
 
@@ -177,33 +119,36 @@ class Experts:
     def _check(self, choices: Choices, weights: Sequence[Tensor]) -> None:
         """Find out, with no exchange, whether routing changes what the module computes.
 
-        With every expert the same as the first, the call as it was made has to equal that on this rank's rows. The rows
-        go in two halves, since a rank will see other tokens together than the call has.
+        With the same made-up weights for every expert, the call as it was made has to equal that on this rank's rows.
+        The rows go in two halves, since a rank will see other tokens together than the call has.
         """
         rows, problem = choices.rows(), "it gives another result when it gets each choice alone, with other numbers"
         rows[choices.at] = rows[choices.at].clamp(0, self._count - 1) % self._own
-        halves = list(zip(*(each.chunk(2) for each in rows), strict=True))
+        unweighed = [torch.ones_like(each) if at == choices.weights_at() else each for at, each in enumerate(rows)]
+        weights = list(map(_made_up, weights))
         with ExitStack() as stack:
             for module in self._module.modules():
                 stack.enter_context(_replacing(vars(module), {"training": False}))
-            with self._holding([_copies(each, self._count) for each in weights], ()):
+            with self._holding([each.expand(self._count, *each.shape[1:]) for each in weights], ()):
                 expected = choices.call.run(choices.call.tensors)
-            for counters in (self._counters, self._equal, *([name] for name in self._equal)):
+            names = (self._counters, self._equal, *([name] for name in self._equal))
+            for counters, weighs in itertools.product(names, (True, False)):
+                halves = zip(*(each.chunk(2) for each in (unweighed if weighs else rows)), strict=True)
                 try:
-                    with self._holding([_copies(each, self._own) for each in weights], counters):
-                        found = choices.combine(torch.cat([choices.run(half) for half in halves]))
+                    with self._holding([each.expand(self._own, *each.shape[1:]) for each in weights], counters):
+                        found = choices.combine(torch.cat(list(map(choices.run, halves))), weighs)
                 except (IndexError, RuntimeError, TypeError, ValueError) as error:
                     problem = f"it fails on a part of its weights: {error}"
                     continue
                 if found.shape == expected.shape and _are_close(found, expected):
-                    self._counters, self._is_checked = list(counters), True
+                    self._counters, self._weighs, self._is_checked = list(counters), weighs, True
                     return
         raise self._refusal(problem)
 
     def _refusal(self, problem: str) -> core.CoreError:
         return core.CoreError(
-            f"The expert axis cannot route tokens to {self._path}, since {problem.rstrip('.')}. {_FORM} It has to treat "
-            "each token and each choice alone, and to take the number of experts from its weights, or from an "
+            f"The expert axis cannot route tokens to {self._path}, since {problem.rstrip('.')}. {_FORM} It has to "
+            "treat each token and each choice alone, and to take the number of experts from its weights, or from an "
             f"attribute such as num_experts. {self._axis.other_mesh()}"
         )
 
@@ -218,9 +163,11 @@ def _replacing(entries: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[
         entries.update(before)
 
 
-def _copies(weight: Tensor, count: int) -> Tensor:
-    """Repeat the first expert, which takes no memory."""
-    return weight[:1].expand(count, *weight.shape[1:])
+def _made_up(weight: Tensor) -> Tensor:
+    """Return the weights of one expert, without a random draw. The real ones may be zeros, which would show nothing."""
+    shape = (1, *weight.shape[1:])
+    numbers = torch.arange(weight[0].numel(), device="cpu").remainder(1009).square().float().sin()
+    return (numbers / max(shape) ** 0.5).view(shape).to(weight) if weight.is_floating_point() else weight[:1]
 
 
 def _are_close(found: Tensor, expected: Tensor) -> bool:

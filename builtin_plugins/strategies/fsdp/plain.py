@@ -38,7 +38,7 @@ def as_plain_model(model: nn.Module) -> Iterator[None]:
 
 
 def _is_for_sharding(function: Any) -> bool:
-    """Say whether `fully_shard`, a `ParallelStyle`, an axis or this strategy has made a function, whoever asked for that."""
+    """Say whether `fully_shard`, a `ParallelStyle`, an axis or this strategy has made a function."""
     homes = ("torch.distributed.fsdp.", "torch.distributed.tensor.", "builtin_plugins.", core.Axis.__module__)
     return str(getattr(function, "__module__", "")).startswith(homes)
 

@@ -69,6 +69,8 @@ class Sharded(DTensor):
 
     def full_tensor(self, **options: Any) -> Tensor:
         """Gather the tensor. Each rank's loss may use it in its own way, so its gradient is their mean."""
+        if _is_offloaded(self):
+            return self.to(self.device_mesh.device_type).full_tensor(**options).cpu()  # type: ignore[attr-defined,no-any-return]
         if (whole := super().full_tensor(**options)).requires_grad and not options:
             whole.register_hook(functools.partial(_mean_over, self.device_mesh))
         return whole
@@ -132,6 +134,8 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operator.__name__
     if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], list):
         return _run_by_mesh(operator, args, kwargs)
+    if any(map(_is_offloaded, tensors_in(args))) and _may_exchange(operator, args):
+        return _run_on_device(operator, args, kwargs)
     # `item()` would give this rank's part of a sum. torch's clipping stacks the norms of whole and sharded gradients.
     meshes = {getattr(each, "device_mesh", None) for each in args[0]} if name == "stack.default" else ()
     if (len(meshes) > 1 and not args[0][0].dim()) or name == "_local_scalar_dense.default":
@@ -148,6 +152,26 @@ def _run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)
     except NotImplementedError as error:
         raise core.CoreError(f"torch cannot run {name} on a sharded tensor. {UNSHARDED}") from error
+
+
+def _is_offloaded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and tensor.is_cpu and tensor.device_mesh.device_type != "cpu"
+
+
+def _may_exchange(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Say whether DTensor may run a collective for an operator that makes a new tensor. A step runs none."""
+    if operator.is_view or compat.writes_in_place(operator) or operator.__name__ == "_to_copy.default":
+        return False
+    placements = {each.placements for each in tensors_in(args) if isinstance(each, DTensor)}
+    is_local = torch.Tag.pointwise in operator.tags or "_like." in operator.__name__
+    return not is_local or len(placements) > 1 or any(each.is_partial() for each in placements.pop())
+
+
+def _run_on_device(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on copies of offloaded shards, since the device's back end takes no tensor of the host."""
+    device = next(each.device_mesh.device_type for each in tensors_in(args) if isinstance(each, DTensor))
+    result = _run(operator, compat.tree_map_only(Tensor, lambda each: each.to(device), args), kwargs)
+    return compat.tree_map_only(Tensor, Tensor.cpu, result)
 
 
 def _mean_over(mesh: Any, gradient: Tensor) -> Tensor:

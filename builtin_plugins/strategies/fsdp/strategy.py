@@ -21,9 +21,9 @@ from builtin_plugins.strategies.fsdp import (
     adoption,
     blocks,
     gathering,
+    meshes,
     order,
     plain,
-    meshes,
     shards,
     splitting,
     tensors,
@@ -144,8 +144,9 @@ class Fsdp(ProcessGroupStrategy):
                     parameter.data = parameter.data.contiguous()
             elif isinstance(parameter, DTensor):
                 raise core.CoreError(
-                    f"{type(module).__name__}.{name} is split along an axis of the mesh, but cannot be sharded with its "
-                    "block, so its gradient would not be averaged. Give it the dtype of the others, or leave it whole."
+                    f"{type(module).__name__}.{name} is split along an axis of the mesh, but cannot be sharded with "
+                    "its block, so its gradient would not be averaged. Give it the dtype of the others, or leave it "
+                    "whole."
                 )
             else:
                 self._placed.add(parameter)

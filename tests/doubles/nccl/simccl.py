@@ -62,6 +62,8 @@ def _inner(leaf):
 
 def _dispatch(cls, function, types, args=(), kwargs=None):
     kwargs = kwargs or {}
+    if len(types) > 1:  # a real device's tensors are plain ones, so another subclass has the first word
+        return NotImplemented
     if function.namespace == "_c10d_functional":
         return _functional(function.__name__.partition(".")[0], *args)
     target = kwargs.get("device") or (args[0].device if function is torch.ops.aten.copy_.default else sim_device.NAME)
