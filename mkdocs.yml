@@ -9,6 +9,7 @@ nav:
       - collectives.md
       - sharding.md
       - meshes.md
+      - choosing-a-mesh.md
       - checkpoints.md
       - exact.md
       - recipes.md
@@ -24,6 +25,7 @@ nav:
   - Plugins:
       - writing-a-plugin.md
       - writing-a-strategy.md
+      - writing-an-axis.md
       - plugin-reference.md
   - Reference:
       - api.md

@@ -16,7 +16,7 @@ class Groups:
     Attributes:
         world: All ranks.
         data: This rank, and one for each other part of the global batch. A member's rank there is its data rank.
-        same_data: The ranks that read this rank's part, which is its tensor group.
+        same_data: The ranks that read this rank's part, which form its replica.
         model: The ranks that train one set of weights with this one, whether they hold copies or shards of it.
         gradients: Those of `data` that are in `model`. Gradients are averaged over them.
         parts: The data ranks of `gradients`.

@@ -112,7 +112,7 @@ class Randomness:
         ours = self.positions()
         if all(row == ours for row in comm.gather_integers(ours)):
             return False
-        log("The ranks of a tensor group go on from the random streams of its first")
+        log("The ranks that read the same data go on from the random streams of their first")
         streams, self._alike, self._seed = broadcast_object(comm, (self._snapshot(), self._alike, self._seed))
         self._go_back(streams)
         return True

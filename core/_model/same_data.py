@@ -1,4 +1,4 @@
-"""The ranks of a tensor group compute one call together, so they need the same inputs and the same random numbers."""
+"""The ranks of a replica compute one call together, so they need the same inputs and the same random numbers."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from core._runtime import Runtime
 
-PLAN = {"0": "column", "2": "row"}
+PLAN = {"0": ("column", "sequence"), "2": "row"}
 
 
 class Network(nn.Sequential):
