@@ -162,7 +162,7 @@ def by_labels(
 def _cuts_for(tensor: Tensor, names: Labels, chosen: dict[Hashable, Cut]) -> list[Cut]:
     found = []
     for label, cut in chosen.items():
-        if label in names and (size := tensor.size(dim := names.index(label))) != 1:
+        if label in names and ((size := tensor.size(dim := names.index(label))) != 1 or cut.size == 1):
             if size != cut.size or names.count(label) > 1:
                 raise Unfit(cut.axis)
             found.append(cut if cut.dim == dim else cut.moved(dim))

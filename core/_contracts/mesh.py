@@ -36,7 +36,7 @@ def parse_mesh(value: Any) -> dict[str, int]:
         sizes[axis] = _size(axis, size)
     if list(sizes.values()).count(-1) > 1:
         raise ValueError("Only one axis may be -1, which takes the devices that the others leave.")
-    return dict.fromkeys((*OWN_AXES, "tensor"), 1) | sizes
+    return dict.fromkeys(OWN_AXES, 1) | sizes | {"tensor": sizes.get("tensor", 1)}
 
 
 def _size(axis: str, value: Any) -> int:

@@ -189,7 +189,7 @@ class Selection:
         return [
             f"options[{name!r}] is for nothing that is installed, so it is ignored. Did you mean {match!r}?"
             for name in self.config.options
-            if name not in names and (match := nearest(name, names, cutoff=0.65))
+            if name not in names and (match := nearest(name, names - {axis.name for axis in self.axes}, cutoff=0.65))
         ]
 
     def as_launch(self, flags: Mapping[str, Any]) -> Launch:

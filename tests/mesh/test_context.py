@@ -73,7 +73,7 @@ MEANS = {
 
 @ranks.case(each=on(SHARDED, "shard=2,tensor=2", mean=MEANS))
 def test_a_weighted_mean_of_split_logits_needs_no_count(rt, mean):
-    model, plan = build("hand-written", depth=1)
+    model, plan = build("hand-written", width=6, heads=2, depth=1)
     assert_parity(rt, model, texts(7), lambda model, x, y: MEANS[mean](model(x), y), epochs=1, atol=1e-8, plan=plan)
 
 

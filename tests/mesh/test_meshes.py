@@ -191,7 +191,13 @@ BETWEEN = {
 }
 
 
-@ranks.case(sizes=(2,), each=on(TENSOR, how=BETWEEN))
+@ranks.case(sizes=(2,), each=on(TENSOR))
+def test_a_write_to_one_head_of_a_split_tensor_is_refused(rt):
+    with pytest.raises(core.CoreError, match=r"output of up.*writes to one of the two in place"):
+        assert_parity(rt, Odd("a head").double(), plan={"up": "column", "down": "row"})
+
+
+@ranks.case(sizes=(2,), each=on(TENSOR, how=[how for how in BETWEEN if how != "a head"]))
 def test_whatever_happens_between_column_and_row_is_right(rt, how):
     torch.manual_seed(0)
     assert_parity(rt, Odd(how).double(), plan={"up": "column", "down": "row"})

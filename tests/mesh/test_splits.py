@@ -25,7 +25,7 @@ class Source(nn.Module):
         super().__init__()
         self.gain, self.matrix = nn.Parameter(torch.rand(12)), nn.Parameter(torch.randn(12, 12))
         self.scalar = nn.Parameter(torch.tensor(0.7))  # a strategy leaves this one whole
-        self.embed, self.head = nn.Embedding(9, 6), nn.Linear(6, 12)
+        self.embed, self.head = nn.Embedding(9, 3), nn.Linear(3, 12)
 
     def forward(self, words, outside, then):
         return then(self.head(self.embed(words) * outside), self)
@@ -144,7 +144,7 @@ def prepared_source(rt):
 def outcome(model, then, backward):
     """Return a function's result, the weights' gradients, and that of an input."""
     model.zero_grad()
-    outside = torch.linspace(1, 2, 6).double().requires_grad_()
+    outside = torch.linspace(1, 2, 3).double().requires_grad_()
     result = model(torch.arange(14).view(2, 7) % 9, outside, then)
     backward((result * torch.arange(result.numel()).view(result.shape).cos()).sum())
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}

@@ -65,7 +65,7 @@ def test_a_small_model_ends_as_in_plain_pytorch():
 
 
 def test_a_mesh_chooses_the_strategy():
-    with pytest.raises(core.CoreError, match=r"xla_parallel.*the mesh has a tensor axis"):
+    with pytest.raises(core.CoreError, match=r"xla_parallel.*cannot serve the mesh's tensor axis"):
         core.launch(print, strategy="xla_parallel", mesh="tensor=2")
 
 

@@ -51,9 +51,7 @@ class Layers:
                     "torch's ParallelStyle."
                 )
         self._plan, self._owners = plan, _owners(model, plan)
-        layers = [path for path, each in model.named_modules() if isinstance(each, nn.Linear)]
-        has_words = any(isinstance(each, nn.Embedding) for each in model.modules())
-        self._vocabulary = layers[-1] if layers and has_words else None
+        self._vocabulary = _vocabulary_layer(model)
         split = set(map(model.get_submodule, plan))
         for module in model.modules():  # only the fast path of an encoder's layers takes nested tensors
             if isinstance(module, nn.TransformerEncoder) and not split.isdisjoint(module.modules()):
@@ -151,6 +149,18 @@ class Layers:
 def _watch_backward(layer: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and (node := getattr(output, "grad_fn", None)):
         node.register_prehook(refuse_double_backward)
+
+
+def _vocabulary_layer(model: nn.Module) -> str | None:
+    """Find a language model's output layer: the widest, if it is much wider than its input and feeds no other."""
+    layers = [(path, each) for path, each in model.named_modules() if isinstance(each, nn.Linear)]
+    if layers and any(isinstance(each, nn.Embedding) for each in model.modules()):
+        path, last = max(layers, key=lambda each: each[1].out_features)
+        if last.out_features > 3 * last.in_features and not any(
+            each is not last and each.in_features == last.out_features for _, each in layers
+        ):
+            return path
+    return None
 
 
 def _owners(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, str]:
