@@ -175,7 +175,7 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def queue_callback(callback: Callable[[], None]) -> None:
+def queue_callback(callback: Callable[[], Any]) -> None:
     """From a hook: call this when the running backward ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

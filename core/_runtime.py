@@ -6,6 +6,7 @@ import atexit
 import builtins
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -31,7 +32,7 @@ from core._data.loader import Loader, Loaders
 from core._data.samples import Samples
 from core._data.tracker import BatchTracker
 from core._distributed.collectives import Collectives
-from core._distributed.failures import trace_failure, uncaught_error
+from core._distributed.failures import account_for, latest_account, trace_failure, uncaught_error
 from core._distributed.start import select, start
 from core._distributed.stopping import Stopping
 from core._model import view
@@ -48,6 +49,7 @@ from core._model.sync_norm import SyncNorms
 from core._model.unsharded import Unsharded
 from core._plugins.routing import describer, route
 from core._training.gradients import Gradients
+from core._training.memory import explain_memory
 from core._training.preparing import prepare
 from core._training.replicas import Replicas
 from core._training.training import Training
@@ -171,7 +173,8 @@ class Runtime:
             loaders=self._loaders,
         )
         self._saver = Saver(self._parts)
-        self._closed, self._process = False, os.getpid()
+        self._closed, self._process, self._account = False, os.getpid(), partial(explain_memory, context)
+        latest_account.set(weakref.ref(self._account))
         atexit.register(self._close_at_exit)
 
     @property
@@ -516,6 +519,7 @@ class Runtime:
     def _fail(self, error: BaseException | None) -> CoreError | None:
         """Close after an exception. Returns its first cause, if that lies with another rank."""
         try:
+            account_for(error)
             return trace_failure(self.strategy, error) if not self._closed and self._process == os.getpid() else None
         finally:
             self._close(clean=False)
@@ -523,6 +527,8 @@ class Runtime:
     def _close_at_exit(self) -> None:
         if not (error := uncaught_error()) and self._process == os.getpid():
             self._saver.close_at_exit()
+        if account := account_for(error):  # Python has printed the error already
+            builtins.print(account, file=sys.stderr)
         if cause := self._fail(error):
             builtins.print(cause, file=sys.stderr)
 

@@ -22,6 +22,7 @@ class ProcessGroupStrategy(core.Strategy):
 
     launch_options = LAUNCH_OPTIONS
     _world: World
+    _world_class: type[World] | None = None
 
     @classmethod
     def offer(
@@ -52,7 +53,7 @@ class ProcessGroupStrategy(core.Strategy):
                 core.Strategy.setup(self)
                 undo.callback(core.Strategy.teardown, self)
 
-            self._world = World(self, bind)
+            self._world = (self._world_class or World)(self, bind)
             undo.callback(self._world.leave)
             if self.config.mesh and not self.accelerator.collectives_on_cpu:
                 self.mesh = self._world.device_mesh(self.config.mesh, {name: [name] for name in self.config.mesh})

@@ -8,6 +8,7 @@ import math
 import os
 import socket
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -69,9 +70,13 @@ class World:
         self._has_host_groups = False  # whether each group has a second one, of gloo, for `all_gather_bytes`
         self._interface: str | None = None
         self.watchdog: Watchdog | None = None
-        backend = "gloo" if self._via_cpu else str(accelerator.distributed_backend)
-        self._is_gloo = backend == "gloo"
+        self._backend = "gloo" if self._via_cpu else str(accelerator.distributed_backend)
+        self._is_gloo, self._strategy = self._backend == "gloo", weakref.proxy(strategy)
         self._adopted = dist.is_available() and dist.is_initialized()
+        self._join(strategy, bind)
+
+    def _join(self, strategy: core.Strategy, bind: Callable[[], None]) -> None:
+        accelerator, environment, backend = strategy.accelerator, strategy.environment, self._backend
         rendezvous = join_ranks(strategy, backend) if self._size > 1 and not self._adopted else None
         if self._size > 1:
             share_launch_variables(strategy, rendezvous.store if rendezvous else None)
@@ -217,7 +222,8 @@ class World:
     def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         sent, ranks = self._to_wire(tensor, group), len(group.ranks) if group else self._size
         received = sent.new_empty(ranks * sent.numel())
-        _gather_into(received, sent, group.handle if group else None)
+        with self._strategy.waiting():
+            _gather_into(received, sent, group.handle if group else None)
         return (received if sent is tensor else self._from_wire(received, tensor.dtype)).view(ranks, -1)
 
     def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
@@ -227,23 +233,31 @@ class World:
             return [data]
         rows = bytearray(len(data) * len(ranks))
         sent, received = (torch.frombuffer(each, dtype=torch.uint8) for each in (bytearray(data), rows))
-        _gather_into(received, sent, self._groups[ranks, "gloo"] if self._has_host_groups else group and group.handle)
+        with self._strategy.waiting():
+            _gather_into(
+                received, sent, self._groups[ranks, "gloo"] if self._has_host_groups else group and group.handle
+            )
         return [bytes(rows[start : start + len(data)]) for start in range(0, len(rows), len(data))]
 
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
         ranks = len(group.ranks) if group else self._size
         if self._is_gloo and ranks <= _FEW_RANKS and tensor.nbytes * ranks <= _FEW_BYTES:
             return functools.reduce(_LOCAL_OPS[op], self.all_gather(tensor, group).unbind())
-        dist.all_reduce(sent := self._to_wire(tensor, group), _OPS[op], group.handle if group else None)
+        sent = self._to_wire(tensor, group)
+        with self._strategy.waiting():
+            dist.all_reduce(sent, _OPS[op], group.handle if group else None)
         return sent if sent is tensor else self._from_wire(sent, tensor.dtype)
 
     def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
-        dist.broadcast(sent := self._to_wire(tensor, group), src, group.handle if group else None)
+        sent = self._to_wire(tensor, group)
+        with self._strategy.waiting():
+            dist.broadcast(sent, src, group.handle if group else None)
         return self._from_wire(sent, tensor.dtype)
 
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
         received = torch.empty_like(sent := self._to_wire(tensor, group))
-        dist.all_to_all_single(received, sent, group=group.handle if group else None)
+        with self._strategy.waiting():
+            dist.all_to_all_single(received, sent, group=group.handle if group else None)
         return self._from_wire(received, tensor.dtype)
 
     def all_to_all_uneven(
@@ -253,5 +267,6 @@ class World:
         unit = tensor.element_size() // wire.element_size()
         incoming, outgoing = ([unit * count for count in counts] for counts in (received, sent))
         result = wire.new_empty(sum(incoming))
-        dist.all_to_all_single(result, wire, incoming, outgoing, group.handle if group else None)
+        with self._strategy.waiting():
+            dist.all_to_all_single(result, wire, incoming, outgoing, group.handle if group else None)
         return self._from_wire(result, tensor.dtype)

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import core
 from builtin_plugins.libraries import compat
-from builtin_plugins.libraries.models import check_plain, in_own_class, is_instance, renaming, unsplittable_modules
+from builtin_plugins.libraries.models import (
+    SAVING_METHODS,
+    check_plain,
+    in_own_class,
+    is_instance,
+    renaming,
+    unsplittable_modules,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Diffusion(core.Description):
-    weights_name = "diffusion_pytorch_model"
+    weights_name, saving_methods = "diffusion_pytorch_model", SAVING_METHODS
 
     def __init__(self, model: Any) -> None:
         self._model = in_own_class(model)

@@ -12,6 +12,7 @@ from builtin_plugins.libraries import compat
 if TYPE_CHECKING:
     from torch.nn import Module
 
+SAVING_METHODS = ("save_pretrained", "push_to_hub")
 BY_THE_LIBRARY = "Call its save_pretrained inside `with rt.unsharded(model):`."
 
 

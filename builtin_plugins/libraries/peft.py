@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import core
-from builtin_plugins.libraries.models import BY_THE_LIBRARY, in_own_class, is_instance, renaming
+from builtin_plugins.libraries.models import BY_THE_LIBRARY, SAVING_METHODS, in_own_class, is_instance, renaming
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,7 @@ _UNSEEN_IN_SHAPES = re.compile("alpha|scaling|rslora|prng_key|random_seed")
 class Adapted(core.Description):
     """Describes the active adapter."""
 
-    weights_name = "adapter_model"
+    weights_name, saving_methods = "adapter_model", SAVING_METHODS
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any
 import core
 from builtin_plugins.libraries import compat
 from builtin_plugins.libraries.balancing import Balancing, has_balancing_loss
-from builtin_plugins.libraries.models import check_plain, in_own_class, is_instance, renaming, unsplittable_modules
+from builtin_plugins.libraries.models import (
+    SAVING_METHODS,
+    check_plain,
+    in_own_class,
+    is_instance,
+    renaming,
+    unsplittable_modules,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +33,8 @@ _EXPERTS = ("ep_dispatch_experts", "moe_tp_experts")
 
 
 class Pretrained(core.Description):
+    saving_methods = SAVING_METHODS
+
     def __init__(self, model: Any) -> None:
         self._model, self._plan = in_own_class(model), compat.tensor_plan(model)
         self._converts = find_spec("transformers.core_model_loading") is not None  # from version 5 on

@@ -6,8 +6,10 @@ passing the loss through it. So it does not matter how often, or through which m
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import core
+from builtin_plugins import compat
 
 # DDP's own bucket size. A model that fits in one bucket has nothing to overlap, and one plain exchange is faster.
 BUCKET_BYTES = 25 * 2**20
@@ -60,8 +63,11 @@ class Overlap:
             return False
         self._fired.clear()
         try:
-            with torch.enable_grad():
-                self._ddp(loss).backward(**kwargs)
+            with torch.enable_grad(), ExitStack() as tail:
+                # This callback comes before DDP's own, which waits for the last buckets.
+                begin = functools.partial(tail.enter_context, self._strategy.waiting())
+                with (armed := self._ddp(loss)).register_hook(lambda _: compat.queue_callback(begin)):
+                    armed.backward(**kwargs)
             if self._hooks:
                 self._finish()
         except BaseException:

@@ -22,6 +22,7 @@ from core._checkpoint.tensors import Stored
 from core._checkpoint.transfers import Fetcher, progress
 from core._checkpoint.values import decode
 from core._checkpoint.versions import choose
+from core._cli.output import parse_size
 from core._contracts.errors import CoreError, UsageError, suggest
 from core._utils.trees import flatten, map_tree
 
@@ -31,7 +32,10 @@ Read = Callable[[Stored], torch.Tensor]
 
 def main(arguments: argparse.Namespace) -> int:
     source, target = open_store(arguments.checkpoint), open_store(arguments.file)
-    file_bytes, (parent, _, name) = _size(arguments.shard_size), arguments.file.rpartition("/")
+    file_bytes, (parent, _, name) = (
+        parse_size(arguments.shard_size, "--shard-size", "5GB or 500MB"),
+        arguments.file.rpartition("/"),
+    )
     with target.explaining():
         is_file, names = target.is_file(), target.listing()
     suffix = "" if names else re.sub(r"^[^.]*$|^.*(?=\.)", "", name)
@@ -83,14 +87,6 @@ def _earlier_weights(target: Store, names: Collection[str], stem: str, is_forced
     if (old := [each for each in ours if ".safetensors" in each]) and not is_forced:
         raise _exists(target)
     return old
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    unit = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1) if found and found[2] else 1
-    if not found or not (size := int(float(found[1]) * unit)):
-        raise UsageError(f"--shard-size {text} is not valid. Give a size such as 5GB or 500MB.")
-    return size
 
 
 def _model_of(source: Store, content: Content, name: str | None) -> dict[str, Any]:

@@ -49,6 +49,11 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag(name), action="store_const", const=True, help=text)
 
 
+def _add_machines(job: Any) -> None:
+    job.add_argument("--nodes", metavar="N", help="how many machines run this command, or MIN:MAX")
+    job.add_argument("--rendezvous", metavar="HOST:PORT", help="where they meet: one of them, and a free port")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="core", description="Run one PyTorch script on any device and any number of ranks.")
     parser.add_argument("--version", action="store_true", help="print the version")
@@ -73,8 +78,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = add_for_script("run", "start a script's ranks")
     job = run.add_argument_group("the job")
-    job.add_argument("--nodes", metavar="N", help="how many machines run this command, or MIN:MAX")
-    job.add_argument("--rendezvous", metavar="HOST:PORT", help="where they meet: one of them, and a free port")
+    _add_machines(job)
     job.add_argument("--max-restarts", metavar="N", help="how often to start all ranks again after a failure (0)")
     job.add_argument("--grace", metavar="SECONDS", help="how long ranks may run on after SIGTERM or SIGUSR1 (120)")
     job.add_argument("--log-dir", metavar="FOLDER", help="also append each rank's output to FOLDER/rank-N.log")
@@ -82,6 +86,17 @@ def build_parser() -> argparse.ArgumentParser:
     verify = add_for_script("verify", "check that a script trains the same model with these settings as on one process")
     verify.add_argument("--steps", type=int, default=10, metavar="N", help="how many optimizer steps to compare (10)")
     verify.add_argument("--json", action="store_true", help="print JSON")
+
+    plan = add_for_script("plan", "find the layouts in which a script fits, without any of the devices")
+    plan.add_argument("--nodes", type=int, default=1, metavar="N", help="how many machines there would be (1)")
+    plan.add_argument("--memory", metavar="SIZE", help="the memory of one device, such as 80GB")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+
+    profile = add_for_script("profile", "time each rank's steps, and say what holds them up")
+    profile.add_argument("--steps", type=int, default=10, metavar="N", help="how many optimizer steps to time (10)")
+    profile.add_argument("--trace", metavar="FOLDER", help="also write each rank's trace, for Perfetto")
+    profile.add_argument("--json", action="store_true", help="print JSON")
+    _add_machines(profile)
 
     check = add("check", "compare the chosen plugins with plain PyTorch, on this machine's devices")
     check.add_argument("--json", action="store_true", help="print JSON")

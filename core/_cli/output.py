@@ -1,12 +1,15 @@
-"""Tables for a person, and a stdout that holds nothing but the result."""
+"""Sizes and tables for a person, and a stdout that holds nothing but the result."""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
+
+from core._contracts.errors import UsageError
 
 BOLD, DIM, RED, GREEN, YELLOW = "1", "2", "31", "32", "33"
 
@@ -18,6 +21,14 @@ def reserved_stdout() -> Iterator[TextIO]:
     with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream:
         os.dup2(2, 1)
         yield stream
+
+
+def parse_size(text: str, flag: str, examples: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    unit = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1) if found and found[2] else 1
+    if not found or not (size := int(float(found[1]) * unit)):
+        raise UsageError(f"{flag} {text} is not valid. Give a size such as {examples}.")
+    return size
 
 
 class Printer:

@@ -5,24 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shlex
-import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from core._cli.output import GREEN, RED, Printer
 from core._cli.run import script_of
-from core._contracts.config import FLAG_SETTINGS, Launch, flag, resolve
+from core._contracts.config import resolve
 from core._contracts.errors import UsageError
-from core._launch.function import has_ranks
-from core._launch.jobs import job_folder
-from core._plugins.selection import Selection
-from core._utils.processes import die_with_parent
 from core._verify.channel import Channel
+from core._watch.process import alone, on_ranks, requesting
 
 Row = Mapping[str, Any]
 
@@ -31,11 +25,8 @@ def main(arguments: argparse.Namespace) -> int:
     script, steps = script_of(arguments), arguments.steps
     if steps < 1:
         raise UsageError(f"--steps {steps} is not valid. Give a whole number of 1 or more.")
-    plan = {"target": script.target, "arguments": script.arguments, "is_module": script.is_module, "steps": steps}
-    plan["seed"] = resolve(arguments.flags, os.environ).seed or 0
-    with job_folder() as folder:
-        channel = Channel(Path(folder))
-        Path(folder, "plan").write_text(json.dumps(plan))
+    with requesting(script, steps=steps, seed=resolve(arguments.flags, os.environ).seed or 0) as folder:
+        channel = Channel(folder)
         code, reference_code = _run_both(channel, arguments.flags)
         if reference_code is None and (code == 2 or (code == 0 and channel.has("started"))):
             return code  # the settings were refused, or a launcher has started rank 0 elsewhere
@@ -51,40 +42,17 @@ def main(arguments: argparse.Namespace) -> int:
     return int(bool(difference))
 
 
-@contextmanager
-def _running(words: Sequence[str], **keywords: Any) -> Iterator[subprocess.Popen[bytes]]:
-    process = subprocess.Popen([sys.executable, "-m", *words], preexec_fn=die_with_parent, **keywords)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _way_to_start(flags: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """Through `core run`, unless a launcher has started this command once for each rank."""
-    words = {name: shlex.split(flag(name, value)) for name, value in flags.items()}
-    selection = Selection(resolve(flags, os.environ), os.environ).choose(launching=True)
-    if has_ranks(selection) and "devices" not in flags:
-        return [], {f"CORE_{name.upper()}": [*each, "1"][1] for name, each in words.items()}
-    return ["core", "run", *(word for each in words.values() for word in each), "-m"], {}
-
-
 def _run_both(channel: Channel, flags: Mapping[str, Any]) -> tuple[int, int | None]:
     """Their exit codes. The reference starts once the other has said how large its global batch is."""
-    folder, unset = str(channel.folder), {Launch.VARIABLE, *(f"CORE_{name.upper()}" for name in FLAG_SETTINGS)}
-    environ = {name: value for name, value in os.environ.items() if name not in unset}
-    start, variables = _way_to_start(flags)
-    with _running([*start, "core._verify", "subject", folder], stdout=2, env=os.environ | variables) as subject:
+    folder = str(channel.folder)
+    with on_ranks(["core._verify", "subject", folder], flags) as subject:
         while subject.poll() is None and not channel.has("message"):
             time.sleep(0.02)
         if not channel.has("message"):
             return subject.returncode, None
         with (
             Path(folder, "log").open("w") as log,
-            _running(
-                ["core._verify", "reference", folder], env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            ) as reference,
+            alone(["core._verify", "reference", folder], stdout=log, stderr=log) as reference,
         ):
             while reference.poll() is None:
                 if subject.poll() is not None:

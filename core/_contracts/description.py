@@ -34,10 +34,12 @@ class Description:
 
     Attributes:
         weights_name: The name of the weights' file in a folder, without `.safetensors`.
+        saving_methods: The model's methods that write its weights. The commands that watch a script turn them off.
         mixes_samples: Its forward may compute a loss that is no mean over samples, such as a router's balancing loss.
     """
 
     weights_name: str = "model"
+    saving_methods: Collection[str] = ()
     mixes_samples: bool = False
 
     def call(

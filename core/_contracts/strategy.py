@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from core._contracts.config import Launch, flag
@@ -40,6 +42,7 @@ class Strategy(Sharding):
             step, and stops if other buffers differ.
         broadcasts_buffers: The user has asked that every rank gets rank 0's buffers at each step instead.
         launch_options: Which of a `Job`'s `nodes`, `rendezvous`, `max_restarts` and `log_dir` its `launch` obeys.
+        waited: The seconds that this rank has spent inside `waiting`.
     """
 
     name: str = ""
@@ -51,6 +54,7 @@ class Strategy(Sharding):
     syncs_buffers: bool = True
     broadcasts_buffers: bool = False
     launch_options: Collection[str] = ()
+    waited: float = 0.0
 
     def __init__(self, config: Config, accelerator: Accelerator, environment: Environment) -> None:
         self.config = config
@@ -261,6 +265,15 @@ class Strategy(Sharding):
         import torch
 
         self.all_reduce(torch.zeros(1).to(self.device), "sum", None).item()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Put this around whatever blocks for other ranks. That tells a slow rank from those that wait for it."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.waited += time.perf_counter() - started
 
     def _require_one_rank(self, method: str, group: Group | None) -> None:
         if (len(group.ranks) if group else self.environment.world_size) > 1:

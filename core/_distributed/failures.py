@@ -22,6 +22,18 @@ from core._contracts.strategy import Strategy
 
 # The strategy of this rank's latest runtime, which knows its back end's exceptions. A traceback keeps it alive.
 latest_strategy: ContextVar[Callable[[], Strategy | None]] = ContextVar("latest_strategy", default=lambda: None)
+# What that runtime adds to an error for want of memory.
+latest_account: ContextVar[Callable[[], Callable[[BaseException], str | None] | None]] = ContextVar(
+    "latest_account", default=lambda: None
+)
+
+
+def account_for(error: BaseException | None) -> str | None:
+    """Have the runtime say what held the memory. Failing at that must not hide the error."""
+    with contextlib.suppress(Exception):
+        if error and (account := latest_account.get()()):
+            return account(error)
+    return None
 
 
 def explain(error: BaseException) -> CoreError | None:
@@ -48,6 +60,7 @@ class Report:
 
     @classmethod
     def of(cls, error: BaseException, rank: int, tracebacks: bool) -> Report:
+        account_for(error)
         frames = error.__traceback__
         while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
@@ -93,7 +106,7 @@ def describe_exit(rank: int, exit_code: int) -> str:
         return f"{who} exited with code {exit_code}."
     names = {sign.value: sign.name for sign in signal.Signals}
     hint = {
-        -signal.SIGKILL: " If nobody sent it, the machine ran out of memory.",
+        -signal.SIGKILL: " If nobody sent it, the machine ran out of memory; `core plan` shows what takes it.",
         -signal.SIGABRT: " A back end does that when the ranks make different collective calls; --debug shows them.",
     }.get(exit_code, "")
     return f"{who} was killed by {names.get(-exit_code, f'signal {-exit_code}')}.{hint}"

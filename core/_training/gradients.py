@@ -19,6 +19,7 @@ from core._model.context import Context
 from core._model.precision import HALVES
 from core._training.changes import Changes
 from core._training.counts import Counter, only_finite
+from core._training.health import Health
 from core._training.means import WeightedMeans
 from core._training.reducer import GradientReducer
 from core._training.scaling import LossScale
@@ -47,7 +48,7 @@ class Gradients:
         self.loss_scale = LossScale(first_scale, context, self.states) if first_scale else None
         self.reducer = GradientReducer(groups.gradients, models, self.states, self._after_plain_backward)
         self._means = WeightedMeans(groups.gradients, models.shards)
-        self.is_idle = groups.world.world_size == 1 and not first_scale
+        self.is_idle, self.health = groups.world.world_size == 1 and not first_scale, Health(context)
         self._has_reweighed = False  # a counted call since the last step has changed the weight of earlier ones
 
     def take_in(self, parameters: list[Tensor]) -> None:
@@ -163,8 +164,13 @@ class Gradients:
         # A lazy device would have to run its graph for this. Its ranks have to record the same operations anyway.
         if may_wait or not self._lazy:
             ours = [is_clip, self.counter.is_local, len(self._means.unchecked), *local, *reached]
-            rows = self._comm.gather_integers([*self.changes.norms.values(), *ours])
-            edited, assigned, clips, counted_apart, unchecked, *flags = map(set, zip(*rows, strict=True))
+            if may_wait:
+                self.health.read_losses()
+            health = self.health.numbers(is_step=not is_clip)
+            rows = self._comm.gather_integers([*health, *self.changes.norms.values(), *ours])
+            self.health.hear([row[: len(health)] for row in rows])
+            columns = list(zip(*rows, strict=True))[len(health) :]
+            edited, assigned, clips, counted_apart, unchecked, *flags = map(set, columns)
             if len(clips) > 1:
                 raise CoreError(
                     "Only some ranks have changed their gradients by hand before clip_grad_norm. Assign a gradient on "

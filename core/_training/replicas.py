@@ -87,7 +87,8 @@ class Replicas:
                 "The ranks' models no longer have the same weights and buffers. Make each change to a prepared model "
                 "on every rank."
             )
-        if apart := self._apart(tensors):
+        # The bits of a NaN may differ from rank to rank. It comes from a loss or a gradient, and no write is to blame.
+        if self._apart(tensors) and (apart := self._apart(tensors, levels_nans=True)):
             others = f" and {len(apart) - 1} more" if len(apart) > 1 else ""
             at = max(apart, key=lambda at: at >= len(weights))  # a buffer that differs makes weights differ too
             cause = (
@@ -95,11 +96,12 @@ class Replicas:
             )
             raise CoreError(f"The ranks hold different values of {self._name(tensors[at])}{others}. {cause}")
 
-    def _apart(self, tensors: Sequence[Tensor]) -> list[int]:
+    def _apart(self, tensors: Sequence[Tensor], levels_nans: bool = False) -> list[int]:
         """Find the positions of those of which two ranks hold the same boxes, with different numbers in them."""
         boxes, lazy = list(map(self._models.shards.boxes, tensors)), self._comm.strategy.accelerator.lazy
         # A lazy device would compile a graph for the checksums.
-        found = [checksum(local.cpu() if lazy else local) for each in boxes for local, _ in each]
+        parts = (local.cpu() if lazy else local for each in boxes for local, _ in each)
+        found = [checksum(part.to_dense().nan_to_num(0.5) if levels_nans else part) for part in parts]
         sums = iter(torch.stack([each.to(found[0].device) for each in found]).cpu().tolist() if found else [])
         places = [hash(tuple((start, tuple(local.shape)) for local, start in each)) for each in boxes]
         contents = [hash(tuple(next(sums) for _ in each)) for each in boxes]

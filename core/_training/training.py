@@ -64,6 +64,7 @@ class Training:
         self.optimizers.close()
         self._gradients.states.clear()
         self._gradients.reducer.close()
+        self._gradients.health.tell_alone(reads=clean)
         if clean:
             self._gradients.counter.check()
 
@@ -85,9 +86,11 @@ class Training:
         self._context.events.backward(loss)
         if count is None and self._gradients.is_idle:
             loss.backward(**kwargs)
+            self._gradients.health.note_loss(loss, 1)
             return
         self._context.randomness.split_streams()
         weight = self._gradients.backward(loss, self.accept_count(count), kwargs)
+        self._gradients.health.note_loss(loss, weight)
         if self._closure:
             self._closure.weights.append((weight, count is not None))
 

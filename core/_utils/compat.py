@@ -81,6 +81,29 @@ def is_collective(operation: Any) -> bool:
     return bool(operation.namespace == "_c10d_functional")
 
 
+def returns_nothing(operation: Any) -> bool:
+    return not operation._schema.returns
+
+
+def run_composite(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator's own kernel from a dispatch mode, which then sees the operators that it is made of."""
+    return operation._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def is_faking() -> bool:
+    """Tell whether operators now make tensors without memory, as when a DTensor works out a shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def places_that_wait() -> list[tuple[Any, str]]:
+    """List the owners and names of the functions by which Python begins or awaits a collective of torch.distributed."""
+    from torch.distributed import ProcessGroup, _functional_collectives
+
+    names = ("allreduce", "broadcast", "allgather", "alltoall", "all_gather", "all_to_all", "reduce_scatter", "barrier")
+    methods = [name for name in dir(ProcessGroup) if name.lstrip("_").startswith(names)]
+    return [*((ProcessGroup, name) for name in methods), (_functional_collectives, "wait_tensor")]
+
+
 def operator_name(operation: Any) -> str:
     """Return an operator's name, without its namespace and its overload."""
     return str(operation._schema.name).partition("::")[2]

@@ -76,6 +76,7 @@ class Reference(Side):
             **given,
             **{"accelerator": "cpu", "strategy": "reference", "environment": "local", "devices": 1, "mesh": None},
             **{name: run[name] for name in ("seed", "memory_format")},
+            **{"exact": True, "offload": False},
             "precision": run["precision"] if is_here else "32",
             "plugins": [*(given.get("plugins") or ()), _GlobalBatch(run["replicas"])],
         }

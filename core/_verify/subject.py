@@ -26,7 +26,7 @@ class Subject(Side):
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         seed = resolve({"seed": given.get("seed")}, os.environ, Launch.read(os.environ)).seed
-        return {**given, "seed": seed or 0}
+        return {**given, "seed": seed or 0, "exact": True}
 
     def begin(self) -> None:
         groups, strategy, iterate = self.parts.groups, self.parts.comm.strategy, DataLoader.__iter__

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,40 +16,32 @@ from torch.optim import Optimizer
 from core._checkpoint.parts import Parts
 from core._checkpoint.weights import weights_of
 from core._contracts.values import Group, StepResult
-from core._data.loader import Loader
 from core._model.placement import parameters_of
-from core._runtime import Runtime
 from core._utils.events import FetchedBatch
-from core._utils.seeds import derive
 from core._utils.trees import flatten
 from core._verify.channel import Channel
 from core._verify.evidence import Evidence
+from core._watch.runtime import Watched, Watcher
 
 
-class Side:
-    """Watches one rank of one of the two runs. It outlives a Runtime, since a script may make several."""
+class Side(Watcher):
+    """Watches one rank of one of the two runs."""
 
-    parts: Parts
+    saves = True
     gathers_gradients = False  # `all_gather` lets gradients through, also without `sync_grads`
 
-    def __init__(self, channel: Channel, steps: int) -> None:
-        self.channel, self.last_step, self.step = channel, steps, 1
-        self.evidence, self.saved = Evidence(), dict[str, str]()
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.channel, self.last_step, self.step = Channel(folder), self.request["steps"], 1
+        self.evidence = Evidence()
         self.stepping: Optimizer | None = None
         self._batches: list[FetchedBatch] = []
         self._rows = 1
         self._names: dict[int, str] = {}
         self.refusals: list[str] = []  # what exact mode would have stopped at
 
-    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the settings that the Runtime gets in place of the script's."""
-        raise NotImplementedError
-
     def begin(self) -> None:
         """Start, once the Runtime exists."""
-
-    def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
-        raise NotImplementedError
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         raise NotImplementedError
@@ -63,7 +54,7 @@ class Side:
         raise NotImplementedError
 
     def attach(self, parts: Parts, hooks: ExitStack) -> None:
-        self.parts = parts
+        super().attach(parts, hooks)
         parts.events.batch_fetched.append(self._note_batch)
         parts.events.registered.append(self._watch_steps)
         assert parts.exact is not None
@@ -160,48 +151,20 @@ def gradients_in(optimizer: Optimizer) -> list[Tensor | None]:
     return [each.grad for each in parameters_of(optimizer)]
 
 
-def watched_runtime(make_side: Callable[[], Side]) -> type[Runtime]:
-    sides = threading.local()  # ranks may be threads
+class Verified(Watched):
+    _watcher: Side
 
-    class Watched(Runtime):
-        def __init__(self, **settings: Any) -> None:
-            self._side: Side = vars(sides).get("side") or make_side()
-            sides.side, self._hooks = self._side, ExitStack()
-            super().__init__(**self._side.settings(settings) | {"exact": True})
-            self._side.attach(self._parts, self._hooks)
+    def backward(self, loss: Tensor, count: Any = None, **kwargs: Any) -> None:
+        super().backward(loss, count, **kwargs)
+        self._watcher.note_backward(loss, count)
 
-        def prepare(self, *objects: Any, **options: Any) -> Any:
-            result = super().prepare(*objects, **options)
-            made = result if len(objects) > 1 else [result]
-            models = [each for each in made if isinstance(each, nn.Module)]
-            self._side.prepared(models, [each for each in made if isinstance(each, Loader)])
-            return result
+    def all_gather(
+        self, tree: Any, group: Group | None = None, sync_grads: bool = False, *others: Any, **named: Any
+    ) -> Any:
+        if not sync_grads and any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
+            self._watcher.evidence.gathers, sync_grads = True, self._watcher.gathers_gradients
+        return super().all_gather(tree, group, sync_grads, *others, **named)
 
-        def backward(self, loss: Tensor, count: Any = None, **kwargs: Any) -> None:
-            super().backward(loss, count, **kwargs)
-            self._side.note_backward(loss, count)
-
-        def all_gather(
-            self, tree: Any, group: Group | None = None, sync_grads: bool = False, *others: Any, **named: Any
-        ) -> Any:
-            if not sync_grads and any(getattr(each, "requires_grad", False) and each.dim() for each in flatten(tree)):
-                self._side.evidence.gathers, sync_grads = True, self._side.gathers_gradients
-            return super().all_gather(tree, group, sync_grads, *others, **named)
-
-        def optimizer_step(self, optimizer: Optimizer, closure: Any = None, **kwargs: Any) -> StepResult:
-            step = super().optimizer_step
-            return self._side.optimizer_step(lambda: step(optimizer, closure, **kwargs))
-
-        def save(self, path: Any, state: Any, **options: Any) -> Any:
-            folder = self._side.channel.folder / f"{type(self._side).__name__}-{derive(os.fspath(path))}"
-            self._side.saved[os.fspath(path)] = instead = self.broadcast(str(folder))
-            return super().save(instead, state, **options)
-
-        def load(self, path: Any, state: Any, **options: Any) -> bool:
-            return super().load(self._side.saved.get(os.fspath(path), path), state, **options)
-
-        def _close(self, clean: bool) -> None:
-            self._hooks.close()
-            super()._close(clean)
-
-    return Watched
+    def optimizer_step(self, optimizer: Optimizer, closure: Any = None, **kwargs: Any) -> StepResult:
+        step = super().optimizer_step
+        return self._watcher.optimizer_step(lambda: step(optimizer, closure, **kwargs))

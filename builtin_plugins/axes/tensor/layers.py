@@ -102,7 +102,8 @@ class Layers:
             part = output.redistribute(placements=[Shard(output.dim() - 1)]).to_local()
             kept.append(Cut.even(axis, output.dim() - 1, output.size(-1), (path, output.numel())))
         else:
-            part = output.full_tensor()
+            with axis.strategy.waiting():
+                part = output.full_tensor()
         # What a DTensor hands out is a view, which the model could not write to.
         return wrap(with_gradient(part, Tensor.detach, lambda gradient: gradient), kept)
 
@@ -159,7 +160,7 @@ def _vocabulary_layer(model: nn.Module) -> str | None:
         if last.out_features > 3 * last.in_features and not any(
             each is not last and each.in_features == last.out_features for _, each in layers
         ):
-            return path
+            return str(path)
     return None
 
 

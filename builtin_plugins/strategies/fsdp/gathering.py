@@ -58,7 +58,8 @@ class Block:
         """Make the object by which `fully_shard` gathers or reduces, so that each collective is announced first."""
 
         def run(output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-            return function(output_tensor, input_tensor, **options)
+            with self._backward.strategy.waiting():
+                return function(output_tensor, input_tensor, **options)
 
         vars(run)["allocate"] = functools.partial(self._allocate, function is dist.reduce_scatter_single)
         return run
