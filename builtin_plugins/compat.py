@@ -45,9 +45,9 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def make_wrapper(kind: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+def make_wrapper(kind: type[Tensor], shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Any:
     """Make an instance of a subclass that has this shape and no memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
 
 
 def without_subclasses() -> Any:

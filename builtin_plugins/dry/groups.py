@@ -29,7 +29,7 @@ class DryGroup(dist.ProcessGroup):
     note: Callable[[float], None]
 
     def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._count, self._name = size, ""
 
     def getBackendName(self) -> str:

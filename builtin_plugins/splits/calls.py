@@ -148,13 +148,16 @@ def by_labels(
         names = result(part) if callable(result) else result
         for axis in summed:
             part = cuts.add_up(part, axis)
-        tensor = wrap(part, [cut.moved(names.index(label)) for label, cut in chosen.items() if label in names])
-        if isinstance(first := call.tensors[0], Split) and not summed:
-            if part is first.to_local():
-                return first
-            if part.untyped_storage() is first.to_local().untyped_storage():
-                first.note_view(tensor)
-        return tensor
+        own, first = [cut.moved(names.index(label)) for label, cut in chosen.items() if label in names], call.tensors[0]
+        if summed or not isinstance(first, Split) or part.untyped_storage() is not first.to_local().untyped_storage():
+            return wrap(part, own)
+        if part is first.to_local():
+            return first
+        strides = dict(zip(labels[0], first.stride(), strict=True))
+        first.note_view(
+            view := wrap(part, own, [strides[label] for label in names] if set(names) <= set(strides) else None)
+        )
+        return view
 
     return map_results(as_whole, output)
 

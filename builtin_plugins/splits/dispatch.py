@@ -26,6 +26,7 @@ _OWN |= {"result_type", "_is_view", "register_post_accumulate_grad_hook"}
 _READ_NUMBERS = {"is_nonzero", "H", "mH", "real", "imag"}
 # These take only the shape, the dtype or the device of their second tensor.
 _LIKE_ANOTHER = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _LEAST_BYTES_FOR_WARNING = 2**20
 
 
@@ -100,6 +101,8 @@ def _gathered(call: Call, is_gathered: Any) -> Any:
         if output.layout is not torch.strided:
             return output
         for old, new, _ in changed:
+            if call.name in _MAY_COPY and not _is_view_in_one_process(call, old):
+                break
             if output is new and call.name != "cpu":
                 return old
             if _memory(output) is _memory(new):
@@ -115,6 +118,12 @@ def _gathered(call: Call, is_gathered: Any) -> Any:
         return recut(output, source.cuts) if is_fresh and all(0 not in cut.lengths for cut in source.cuts) else output
 
     return map_results(restored, result)
+
+
+def _is_view_in_one_process(call: Call, source: Tensor) -> bool:
+    """Ask the whole tensor's strides, which a gathered copy does not have."""
+    blank = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")
+    return bool(call.run([blank, *call.tensors[1:]]).untyped_storage() is blank.untyped_storage())
 
 
 def _write_back(original: Split, copy: Tensor, name: str) -> None:

@@ -25,7 +25,7 @@ def is_pointwise(name: str) -> bool:
 
 
 @rule("""
-    to to_copy type type_as float double half bfloat16 long int bool contiguous clone detach alias copy fill zero
+    to to_copy type type_as float double half bfloat16 long int bool clone detach alias copy fill zero
     zeros_like ones_like empty_like full_like masked_fill gelu silu relu relu6 leaky_relu elu selu celu mish softplus
     softsign hardtanh hardswish hardsigmoid logsigmoid log_sigmoid isclose isfinite multiply divide subtract negative
     radd rsub rmul truediv rtruediv rdiv floordiv mod rpow invert and or xor iadd isub imul itruediv idiv ipow iand ior

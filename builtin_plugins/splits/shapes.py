@@ -22,12 +22,16 @@ def _first(call: Call) -> Split:
     return first
 
 
-def _shape_of_result(call: Call, shape: Sequence[int]) -> torch.Size:
-    blank = torch.empty(tuple(shape), dtype=call.tensors[0].dtype, device="meta")
-    if (result := call.run([blank, *call.tensors[1:]])).dtype != blank.dtype:
+def _blank(like: Tensor) -> Tensor:
+    """Return a tensor without memory, on which a function shows the shape and the strides of its result."""
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+
+
+def _foreseen(call: Call, blank: Tensor) -> Tensor:
+    result: Tensor = call.run([blank, *call.tensors[1:]])
+    if result.dtype != blank.dtype:
         raise Unfit
-    size: torch.Size = result.shape
-    return size
+    return result
 
 
 def _local_shape(shape: Sequence[int], cuts: Sequence[Cut]) -> list[int]:
@@ -37,23 +41,33 @@ def _local_shape(shape: Sequence[int], cuts: Sequence[Cut]) -> list[int]:
     return local
 
 
-def _viewed(source: Split, part: Tensor, cuts: Sequence[Cut], may_copy: bool = False) -> Tensor:
-    view = wrap(part, cuts)
-    if not may_copy or part.untyped_storage() is source.to_local().untyped_storage():
-        source.note_view(view)
+def _viewed(source: Split, part: Tensor, cuts: Sequence[Cut], foreseen: Tensor) -> Tensor:
+    source.note_view(view := wrap(part, cuts, foreseen.stride()))
     return view
+
+
+@rule("contiguous")
+def _contiguous(call: Call) -> Any:
+    source, layout = _first(call), call.get(1, "memory_format", default=torch.contiguous_format)
+    return source if source.is_contiguous(memory_format=layout) else source.clone(memory_format=layout)
 
 
 @rule("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
 def _reshape(call: Call) -> Any:
     if call.written is not None:
         raise Unfit
-    shape = _shape_of_result(call, (source := _first(call)).shape)
-    cuts = [_reshaped(cut, source.shape, shape) for cut in source.cuts]
+    blank = _blank(source := _first(call))
+    try:
+        result = _foreseen(call, blank)
+    except RuntimeError:  # in one process a kernel may have laid out its output so that `view` works
+        result = _foreseen(call, blank := blank.contiguous())
+    cuts = [_reshaped(cut, source.shape, result.shape) for cut in source.cuts]
     if len({cut.dim for cut in cuts}) < len(cuts):
         raise Unfit(cuts[-1].axis)
-    part = conform(source, source.cuts).reshape(_local_shape(shape, cuts))
-    return _viewed(source, part, cuts, may_copy=call.name in ("reshape", "reshape_as", "flatten", "ravel"))
+    part, shape = conform(source, source.cuts), _local_shape(result.shape, cuts)
+    if result.untyped_storage() is blank.untyped_storage():
+        return _viewed(source, part.reshape(shape), cuts, result)
+    return wrap(part.clone(memory_format=torch.contiguous_format).view(shape), cuts)
 
 
 def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut:
@@ -75,19 +89,19 @@ def _permute(call: Call) -> Any:
     if call.written is not None:
         raise Unfit
     names = range(_first(call).dim())
-    return by_labels(call, [names], _shape_of_result(call, names))
+    return by_labels(call, [names], _foreseen(call, torch.empty(tuple(names), device="meta")).shape)
 
 
 @rule("expand expand_as broadcast_to")
 def _expand(call: Call) -> Any:
-    shape = _shape_of_result(call, (source := _first(call)).shape)
-    cuts = [cut.moved(cut.dim + len(shape) - source.dim()) for cut in source.cuts]
-    return _viewed(source, conform(source, source.cuts).expand(_local_shape(shape, cuts)), cuts)
+    result = _foreseen(call, _blank(source := _first(call)))
+    cuts = [cut.moved(cut.dim + result.dim() - source.dim()) for cut in source.cuts]
+    return _viewed(source, conform(source, source.cuts).expand(_local_shape(result.shape, cuts)), cuts, result)
 
 
 @rule("repeat tile")
 def _repeat(call: Call) -> Any:
-    shape = _shape_of_result(call, (source := _first(call)).shape)
+    shape = _foreseen(call, _blank(source := _first(call))).shape
     added = len(shape) - source.dim()
     return along(call, [dim for dim, size in enumerate(source.shape) if shape[dim + added] != size])
 
@@ -125,7 +139,7 @@ def _getitem(call: Call) -> Any:
             cuts.append(cut.moved(dim, bounds))
         else:
             raise Unfit(cut.axis)
-    return _viewed(source, conform(source, source.cuts)[tuple(items)], cuts)
+    return _viewed(source, conform(source, source.cuts)[tuple(items)], cuts, _blank(source)[index])
 
 
 @rule("setitem")
@@ -176,7 +190,7 @@ def _select(call: Call) -> Any:
 @rule("narrow")
 def _narrow(call: Call) -> Any:
     [dim], source = call.dims(1), _first(call)
-    start, length = int(call.get(2, "start")), _shape_of_result(call, source.shape)[dim]
+    start, length = int(call.get(2, "start")), _foreseen(call, _blank(source)).size(dim)
     start += source.size(dim) * (start < 0)
     return _sliced(source, dim, slice(start, start + length))
 
@@ -186,7 +200,7 @@ def _split(call: Call) -> Any:
     [dim], source = call.dims(2, 0), _first(call)
     if all(cut.dim != dim for cut in source.cuts) or len(call.tensors) > 1:
         return along(call, [dim])
-    sizes = [each.size(dim) for each in call.run([torch.empty(source.shape, device="meta")])]
+    sizes = [each.size(dim) for each in call.run([_blank(source)])]
     if sum(sizes) != source.size(dim):
         raise Unfit
     return tuple(_sliced(source, dim, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -60,15 +60,16 @@ class Split(Tensor):
     _leads = False  # the part's gradient flows into the wrapper's, and not the other way round
 
     @staticmethod
-    def __new__(cls, part: Tensor, cuts: Cuts) -> Split:
+    def __new__(cls, part: Tensor, cuts: Cuts, strides: Sequence[int] | None = None) -> Split:
+        """Give it the strides of the whole tensor. They decide, alike on all ranks, whether `reshape` makes a copy."""
         shape = list(part.shape)
         for cut in cuts:
             shape[cut.dim] = cut.size
-        self: Split = compat.make_wrapper(cls, shape, part)
+        self: Split = compat.make_wrapper(cls, shape, strides or _dense_strides(shape, part), part)
         self.cuts, self._part = cuts, part
         return self
 
-    def __init__(self, part: Tensor, cuts: Cuts) -> None:
+    def __init__(self, part: Tensor, cuts: Cuts, strides: Sequence[int] | None = None) -> None:
         """`__new__` has done it all."""
 
     @classmethod
@@ -98,7 +99,7 @@ class Split(Tensor):
         """Tie the wrappers of this memory into the graph anew, after a write has changed the parts' history."""
         for alias in [each() for each in self.aliases.members] if self.aliases else [self]:
             if alias is not None and torch.is_grad_enabled() and alias._part.requires_grad:
-                _Wrap.apply(alias._part, alias.cuts, alias)  # type: ignore[no-untyped-call]
+                _Wrap.apply(alias._part, alias.cuts, None, alias)  # type: ignore[no-untyped-call]
                 alias._node, alias._leads = _own(Tensor.grad_fn, alias), False
         self.check_copies()
 
@@ -120,8 +121,8 @@ class Split(Tensor):
                 raise core.CoreError(
                     f"The output of {cut.origin[0]} is split along the mesh's {cut.axis.name} axis. Some code takes a "
                     "view across the ranks' parts of it, and writes to one of the two in place. That view is a copy, "
-                    "so the other would miss the write. Write to a .clone(), compute out of place, or leave that "
-                    "layer out of the plan."
+                    "so the other would miss the write. Write to a .clone(), compute out of place, as in "
+                    "x[:, 0] = x[:, 0] + y, or leave that layer out of the plan."
                 )
 
     # What a script asks of autograd has to go to the tensor through which all of the gradient flows.
@@ -161,13 +162,10 @@ class Split(Tensor):
     grad = property(_get_grad, Tensor.grad.__set__)  # type: ignore[union-attr]
     grad_fn = property(lambda self: _own(Tensor.grad_fn, self.in_graph()))
     output_nr = property(lambda self: _own(Tensor.output_nr, self.in_graph()))
-    data = property(lambda self: Split(self._part.data, self.cuts), _set_data)
+    data = property(lambda self: Split(self._part.data, self.cuts, self.stride()), _set_data)
     T = property(lambda self: self.permute(*reversed(range(self.dim()))))
     mT = property(lambda self: self.transpose(-2, -1))
     _version = property(lambda self: compat.version_of(self._part))
-
-    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
-        return self._part.is_contiguous(*args, **kwargs)
 
     def data_ptr(self) -> int:
         raise core.CoreError(
@@ -179,6 +177,14 @@ class Split(Tensor):
         """Show only this rank's numbers, since a debugger or one rank alone may ask."""
         axes = " and ".join(cut.axis.name for cut in self.cuts)
         return f"Split({tuple(self.shape)} along {axes}, this rank has {self._part!r})"
+
+
+def _dense_strides(shape: Sequence[int], part: Tensor) -> list[int]:
+    """Lay out the whole tensor with its dimensions in the order that the part has them in memory."""
+    own, sizes, strides, step = part.stride(), part.shape, [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (own[dim], sizes[dim] > 1, -dim)):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return strides
 
 
 def _own(attribute: Any, tensor: Tensor) -> Any:
@@ -196,16 +202,16 @@ def gradient_of_part(gradient: Tensor, own: Cuts) -> Tensor:
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, own: Cuts, written: Split | None) -> Split:
+    def forward(context: Any, part: Tensor, own: Cuts, strides: Sequence[int] | None, written: Split | None) -> Split:
         context.cuts = own
         if written is None:
-            return Split(part, own)
+            return Split(part, own, strides)
         context.mark_dirty(written)
         return written
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient_of_part(gradient, context.cuts), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient_of_part(gradient, context.cuts), None, None, None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -219,14 +225,14 @@ class _Unwrap(torch.autograd.Function):
         return _as_gradient(gradient, context.cuts)
 
 
-def wrap(part: Tensor, own: Collection[Cut]) -> Tensor:
+def wrap(part: Tensor, own: Collection[Cut], strides: Sequence[int] | None = None) -> Tensor:
     """Return the tensor of which this rank holds `part`. Without a cut, that is the part itself."""
     if not own:
         return part
     own = tuple(sorted(own, key=lambda cut: cut.axis.position))
     if not (part.requires_grad and torch.is_grad_enabled()):
-        return Split(part, own)
-    tensor: Split = _Wrap.apply(part, own, None)  # type: ignore[no-untyped-call]
+        return Split(part, own, strides)
+    tensor: Split = _Wrap.apply(part, own, strides, None)  # type: ignore[no-untyped-call]
     tensor._node = _own(Tensor.grad_fn, tensor)
     return tensor
 

@@ -147,7 +147,7 @@ class Snapshot:
             return {}, item.state_dict() if kind == "loader" else state_of(item)
         if isinstance(item, LRScheduler):  # the script gives it its functions again
             return {"state": {key: each for key, each in item.state_dict().items() if not callable(each)}}, None
-        return {"state": item.state_dict() if kind == "object" else item}, None
+        return {"state": parts.comm.plain(item.state_dict() if kind == "object" else item)}, None
 
     def _split_model(self, model: nn.Module) -> tuple[dict[str, Any], Any]:
         weights, buffers = weights_of(model), set(map(id, model.buffers()))

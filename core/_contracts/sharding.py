@@ -88,6 +88,10 @@ class Sharding:
         """
         return False
 
+    def as_plain(self, tensor: Tensor) -> Tensor:
+        """Gather an activation that an axis has split, for a checkpoint or a broadcast. Return any other as it is."""
+        return tensor
+
     def check_together(self, event: int) -> None:
         """Raise unless the ranks that read this rank's data are all about to begin the collective known by `event`.
 

@@ -186,7 +186,7 @@ class Collectives:
 
     def broadcast(self, value: Any, src: int, group: Group | None) -> Any:
         self._check(group, src)
-        return broadcast_object(self.comm, value, src, group)
+        return broadcast_object(self.comm, self.comm.plain(value), src, group)
 
     def broadcast_(self, tree: Any, src: int, group: Group | None) -> Any:
         self._check(group, src)

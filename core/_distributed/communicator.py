@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from core._contracts.strategy import Strategy
 from core._contracts.values import Group
+from core._utils.trees import flatten, unflatten
 
 # Packing copies. Above this size the copy costs more than one more exchange, and malloc gets fresh pages for each.
 PACK_BYTES = 25 * 2**20
@@ -46,6 +48,12 @@ class Communicator:
 
     def among(self, group: Group) -> Communicator:
         return Communicator(self.strategy, group)
+
+    def plain(self, tree: Any) -> Any:
+        """Gather the split activations in any nesting, before only some ranks read them. It may be a collective."""
+        leaves = flatten(tree) if self.strategy.mesh else []
+        wholes = [self.strategy.as_plain(each) if isinstance(each, Tensor) else each for each in leaves]
+        return tree if all(map(operator.is_, leaves, wholes)) else unflatten(tree, wholes)
 
     def size(self, group: Group | None) -> int:
         return len(group.ranks) if group else self.world_size

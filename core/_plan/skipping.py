@@ -74,6 +74,8 @@ class Skipping(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if compat.is_faking():
+            return operator(*args, **kwargs)
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a subclass, whose operators on plain tensors come back here
         if operator.is_view or operator.namespace == "profiler":
@@ -83,7 +85,7 @@ class Skipping(compat.TorchDispatchMode):
             with self:  # it copies its operand first
                 return compat.run_composite(operator, *args, **kwargs)
         is_plain = all(each.is_cpu and each.layout is torch.strided and not each.is_nested for each in operands)
-        if not is_plain or str(kwargs.get("device") or "cpu") != "cpu" or compat.is_faking():
+        if not is_plain or str(kwargs.get("device") or "cpu") != "cpu":
             return operator(*args, **kwargs)
         result = self._run(operator, name, operands, args, kwargs)
         if self.balances and name in ("topk", "argmax", "max") and operands[0].is_floating_point():

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, assert_same, on
+from support import Ranks, assert_same, on, told
 from transformer import (
     MIXTURE_PLAN,
     assert_trains_alike,
@@ -56,6 +56,16 @@ def test_lora(rt, kind):
 
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     assert_trains_alike(rt, peft.get_peft_model(build(kind)[0], config).double(), None, atol=1e-6)
+
+
+@ranks.case(sizes=(2,), each=on("tensor=2"))
+def test_dora_keeps_its_layers_whole(rt):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], use_dora=True)
+    with told() as messages:
+        assert_trains_alike(rt, peft.get_peft_model(build("Llama")[0], config).double(), None, atol=1e-6)
+    assert ["4 layer(s)" in each for each in messages] == [True] * rt.is_global_zero
 
 
 @ranks.case(sizes=(2,), each=on("expert=2"))

@@ -53,6 +53,7 @@ class Stacked(nn.Module):
     def __init__(self, form):
         super().__init__()
         self.weight, self.bias, self.form = nn.Parameter(torch.randn(4, 4, 1)), nn.Parameter(torch.randn(4, 1)), form
+        self.top_k = 2
 
     def forward(self, x, chosen=None, weights=None):
         if self.form == "one choice":
@@ -63,7 +64,9 @@ class Stacked(nn.Module):
         weights = {"normalizes": weights.softmax(-1), "by number": weights * (chosen + 1), "squares": weights**2}.get(
             self.form, weights
         )
-        total = (each * weights[..., None]).sum(-2)
+        total = (each.view(-1, self.top_k, 1) if self.form == "fixed k" else each).mul(weights[..., None]).sum(-2)
+        if self.form == "keeps a loss":
+            self.loss = total.square().mean()
         return total - total.mean(0) if self.form == "mixes tokens" else total
 
 
@@ -72,7 +75,9 @@ def routed(*arguments):
     return Routed(*arguments).double()
 
 
-@ranks.case(each=on(EXPERT, SHARDED, form=["weighed", "squares", "one choice", "each choice", "batch and sequence"]))
+@ranks.case(
+    each=on(EXPERT, SHARDED, form=["weighed", "squares", "fixed k", "one choice", "each choice", "batch and sequence"])
+)
 def test_the_ways_to_call_experts(rt, form):
     assert_parity(rt, routed(form), plan={"experts": "experts"}, epochs=1, atol=1e-8)
 
@@ -82,7 +87,7 @@ def test_a_rank_whose_experts_get_no_token(rt):
     assert_parity(rt, routed("weighed", 2), plan={"experts": "experts"}, epochs=1, atol=1e-8)
 
 
-@ranks.case(sizes=(2,), each=on(EXPERT, form=["normalizes", "by number", "mixes tokens", "dense"]))
+@ranks.case(sizes=(2,), each=on(EXPERT, form=["normalizes", "by number", "mixes tokens", "dense", "keeps a loss"]))
 def test_experts_that_routing_would_change_are_refused(rt, form):
     model = rt.prepare(routed(form), plan={"experts": "experts"})
     with pytest.raises(core.CoreError, match=r"cannot route tokens to experts.*The mesh shard=2 would do"):

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import Ranks, assert_same, gathers, on, told, whole
+from support import Ranks, assert_same, gathers, on, shared_folder, told, whole
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -58,6 +58,16 @@ def written(write):
         early = x[:, 1:6]
         write(x)
         return Cube.apply(early, model.gain).sum() + x.sin().sum()
+
+    return then
+
+
+def written_after(copy):
+    """Write to what is a copy in one process, although a rank's part of it may need none."""
+
+    def then(x, model):
+        x = x * 1
+        return copy(x[:, :-1, :-1]).div_(2).sum() + copy(x[:, :2, :4]).div_(2).sum() + x.sin().sum()
 
     return then
 
@@ -130,6 +140,8 @@ GATHERED = {
     "index_add_": written(lambda x: x.index_add_(1, torch.tensor([0, 6, 3]), x[:, :3].detach().cos())),
     "setitem": written(lambda x: x.__setitem__((slice(None), 3), 1)),
     "write to a slice": written(lambda x: x[:, :3, :5].mul_(3)),
+    **{name: written_after(getattr(torch.Tensor, name)) for name in ("contiguous", "flatten")},
+    "reshape": written_after(lambda x: x.reshape(-1, x.size(-1))),
     "out=": lambda x, m: x * torch.add(x.detach(), 1, out=torch.empty_like(x)),
     "new": lambda x, m: x.new_ones(2, 1, 1) * x + x.new_tensor(x.sum().item()) + torch.tensor(x.tolist()),
 }
@@ -165,7 +177,8 @@ def test_each_rule_equals_the_function_on_the_whole_tensor_and_gathers_nothing(r
     for name, then in ON_PARTS.items():
         with gathers() as logged:
             assert_alike(rt, model, reference, then, name)
-        assert not logged, (name, logged)
+        # A custom function's gradient for a weight may be split, and `fully_shard` gets it gathered.
+        assert not [each for each in logged if not each.startswith("chunk_cat")], (name, logged)
 
 
 @ranks.case(each=on(*MESHES))
@@ -196,6 +209,7 @@ def drawn_step(draw, x):
             lambda x: x.unsqueeze(-1) @ x.unsqueeze(-2)[..., :2],
             lambda x: x.clone().mul_(x.detach().amax(dim, True)),
             lambda x: x.chunk(2, dim)[-1],
+            lambda x: (copy := x * 1)[(*at, cut)].contiguous().mul_(2).sum() + copy,
         ]
     )
 
@@ -237,8 +251,18 @@ def test_autograd_gives_the_whole_gradient_of_a_split_tensor(rt):
 def test_the_runtimes_collectives_take_a_split_tensor(rt):
     ours, theirs = split_output(rt)
     theirs = theirs.detach()
-    found = [rt.all_gather(ours)[1], rt.all_reduce(ours, "max"), rt.gather_samples(ours), rt.mean(ours)]
-    assert_same(whole(dict(enumerate(found))), dict.fromkeys(range(4), theirs))
+    found = [
+        rt.all_gather(ours)[1],
+        rt.all_reduce(ours, "max"),
+        rt.broadcast({"a": ours})["a"],
+        rt.gather_samples(ours),
+        rt.mean(ours),
+    ]
+    assert_same(whole(dict(enumerate(found))), dict.fromkeys(range(5), theirs))
+    with shared_folder(rt) as folder:
+        rt.save(folder, {"kept": [ours.detach()]})
+        rt.load(folder, state := {"kept": None})
+    assert_same(state["kept"], [theirs])
     assert_same(torch.from_numpy(ours.detach().cpu().numpy()), theirs)
     assert_same(deepcopy(ours.detach()), theirs)
     assert "(2, 7, 12)" in repr(ours)
@@ -300,11 +324,11 @@ def use_on_rank_zero(rt, steps_before):
         output = model(torch.arange(14).view(2, 7) % 9, 1, lambda x, _: x)
         rt.backward(output.square().mean())
         if rt.is_global_zero and step == steps_before:
-            print(output.argmax(-1).tolist())
+            print(output.mean().item() if steps_before % 2 else output.argmax(-1).tolist())
 
 
 @pytest.mark.fsdp
-@pytest.mark.parametrize(("mesh", "steps_before"), [("context=2", 0), ("tensor=2", 4)])
+@pytest.mark.parametrize(("mesh", "steps_before"), [("context=2", 0), ("tensor=2", 4), ("tensor=2", 3)])
 def test_a_rank_that_reads_a_split_output_alone_is_stopped(mesh, steps_before):
     with pytest.raises(core.CoreError, match=r"Only some ranks use an output.*full_tensor"):
         core.launch(use_on_rank_zero, steps_before, mesh=mesh, timeout=60)

@@ -64,6 +64,7 @@ def _split(axis: SplittingAxis, path: str, tensor: Tensor, dim: int) -> Tensor:
     return wrap(conform(tensor, wanted).clone(), wanted)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _on_own_tokens(
     axis: SplittingAxis, experts: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -35,14 +35,18 @@ class Experts:
         self._slots = [(owner, name) for owner in module.modules() for name, _ in owner.named_parameters(recurse=False)]
         self._count = len(getattr(*self._slots[0]))
         self._own = self._count // axis.size
-        # The attributes that may say how many experts there are. While the module runs, they count this rank's.
-        self._equal = [name for name, value in vars(module).items() if type(value) is int and value == self._count]
-        self._counters = [name for name in self._equal if name.lower().endswith("experts")]
+        # The attributes that get other values while the module runs, since they count experts or choices.
+        self._counters = dict.fromkeys(
+            (name for name in self._equal_to(self._count) if _counts_experts(name)), self._own
+        )
         self._weighs = True  # its result is proportional to the router's weights, so those need not travel
         for owner, name in self._slots:
             whole = getattr(owner, name)
             split = distribute_tensor(whole.detach(), axis.mesh, [Shard(0)], src_data_rank=None)
             setattr(owner, name, nn.Parameter(split, whole.requires_grad))
+
+    def _equal_to(self, number: int) -> list[str]:
+        return [name for name, value in vars(self._module).items() if type(value) is int and value == number]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -51,11 +55,11 @@ class Experts:
             shapes = ", ".join(str(tuple(each.shape)) for each in call.tensors)
             raise self._refusal(f"it is called with tensors of the shapes {shapes}")
         weights = [each.to_local() if isinstance(each := getattr(*slot), DTensor) else each for slot in self._slots]
-        if not self._is_checked and all(choices.leading):
-            self._check(choices, weights)
         rows = choices.rows()
         order = rows[choices.at].argsort(stable=True)
         sent, received, numbers = self._count_tokens(rows[choices.at])
+        if not self._is_checked and all(choices.leading):
+            self._check(choices, weights)
         known = {choices.at: numbers}
         if self._weighs and (at := choices.weights_at()) is not None:
             known[at] = rows[at].new_ones(len(numbers))
@@ -67,8 +71,14 @@ class Experts:
         # The backward has to come here on every rank, so idle experts run on a row that is dropped.
         if not sum(received):
             rows = [torch.cat([each, each.new_full((1, *each.shape[1:]), each.is_floating_point())]) for each in rows]
+        before = self._kept()
         with self._holding(weights, self._counters):
             output = choices.run(rows)[: sum(received)]
+        if changed := [name for name, value in self._kept().items() if before.get(name) is not value]:
+            raise self._refusal(
+                f"it keeps a result in its attribute {changed[0]}, which would be about other tokens than this rank's. "
+                "Compute that in the router, or from what the module returns"
+            )
         output = self._send(output, received, sent, 1 / self._axis.size)
         result = choices.combine(output.index_select(0, order.argsort()), self._weighs)
         tokens = next(each for each in choices.call.tensors if each.is_floating_point())
@@ -76,6 +86,12 @@ class Experts:
         if self._axis.strategy.config.exact and result.dim() == tokens.dim():
             result = torch.zeros_like(tokens[..., :1], dtype=result.dtype) + result
         return result
+
+    def _kept(self) -> dict[str, Any]:
+        """Collect what a forward may have left in the module's attributes, or last put into a list there."""
+        values = {name: value for module in self._module.modules() for name, value in vars(module).items()}
+        values = {name: value[-1] if isinstance(value, list) and value else value for name, value in values.items()}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor | float)}
 
     def _count_tokens(self, chosen: Tensor) -> tuple[list[int], list[int], Tensor]:
         """Return how many rows go to each rank and come from each, and the local expert of each that comes."""
@@ -107,12 +123,12 @@ class Experts:
         )
 
     @contextmanager
-    def _holding(self, weights: Sequence[Tensor], counters: Sequence[str]) -> Iterator[None]:
+    def _holding(self, weights: Sequence[Tensor], counters: Mapping[str, int]) -> Iterator[None]:
         """Show the module these weights, as if it had no more experts than they count."""
         with ExitStack() as undo:
             for (owner, name), weight in zip(self._slots, weights, strict=True):
                 undo.enter_context(_replacing(compat.own_parameters(owner), {name: weight}))
-            undo.enter_context(_replacing(vars(self._module), dict.fromkeys(counters, self._own)))
+            undo.enter_context(_replacing(vars(self._module), counters))
             yield
 
     @torch.no_grad()
@@ -129,10 +145,9 @@ class Experts:
         with ExitStack() as stack:
             for module in self._module.modules():
                 stack.enter_context(_replacing(vars(module), {"training": False}))
-            with self._holding([each.expand(self._count, *each.shape[1:]) for each in weights], ()):
+            with self._holding([each.expand(self._count, *each.shape[1:]) for each in weights], {}):
                 expected = choices.call.run(choices.call.tensors)
-            names = (self._counters, self._equal, *([name] for name in self._equal))
-            for counters, weighs in itertools.product(names, (True, False)):
+            for counters, weighs in itertools.product(self._guesses(choices), (True, False)):
                 halves = zip(*(each.chunk(2) for each in (unweighed if weighs else rows)), strict=True)
                 try:
                     with self._holding([each.expand(self._own, *each.shape[1:]) for each in weights], counters):
@@ -141,15 +156,24 @@ class Experts:
                     problem = f"it fails on a part of its weights: {error}"
                     continue
                 if found.shape == expected.shape and _are_close(found, expected):
-                    self._counters, self._weighs, self._is_checked = list(counters), weighs, True
+                    self._counters, self._weighs, self._is_checked = counters, weighs, True
                     return
         raise self._refusal(problem)
 
+    def _guesses(self, choices: Choices) -> Iterator[dict[str, int]]:
+        """Yield the ways in which attributes may count the experts and a token's choices, the likeliest first."""
+        counts = self._equal_to(self._count)
+        ks = [name for k in choices.each for name in self._equal_to(k) if not _counts_experts(name)]
+        for own_ks in ([], *([name] for name in ks)):
+            for names in (self._counters, counts, *([name] for name in counts)):
+                yield dict.fromkeys(names, self._own) | dict.fromkeys(own_ks, 1)
+
     def _refusal(self, problem: str) -> core.CoreError:
         return core.CoreError(
-            f"The expert axis cannot route tokens to {self._path}, since {problem.rstrip('.')}. {_FORM} It has to "
-            "treat each token and each choice alone, and to take the number of experts from its weights, or from an "
-            f"attribute such as num_experts. {self._axis.other_mesh()}"
+            f"The expert axis cannot route tokens to {self._path}, since {problem.rstrip('.')}. {_FORM} It is run on "
+            "this rank's experts with k = 1. So it has to treat each token and each choice alone, and to take the "
+            "number of experts and k from its tensors, or from attributes such as num_experts and top_k. "
+            f"{self._axis.other_mesh()}"
         )
 
 
@@ -161,6 +185,10 @@ def _replacing(entries: dict[str, Any], changes: Mapping[str, Any]) -> Iterator[
         yield
     finally:
         entries.update(before)
+
+
+def _counts_experts(name: str) -> bool:
+    return name.lower().endswith("experts")
 
 
 def _made_up(weight: Tensor) -> Tensor:

@@ -89,12 +89,14 @@ class Layers:
         """Run a split layer on this rank's positions. Its output stays split if a row layer or a loss is to take it."""
         axis, is_embedding = self._axis, isinstance(layer, nn.Embedding)
         kept = [cut for cut in cuts_of(first) if cut.axis is not axis and (is_embedding or cut.dim < first.dim() - 1)]
+        kept = [cut for cut in kept if 0 not in cut.lengths]
+        is_shared = has_partner and axis.depth > 0  # the end of the module around it lets go of the input
         with axis.together():
             if is_row:
                 part = conform(first, [*kept, self._cut_of_width(first, layer.weight.size(1), path)])
                 given = DTensor.from_local(part, axis.mesh, [Shard(part.dim() - 1)], run_check=False)
             else:
-                given = self._shared_input(first, kept) if has_partner else self._replicated(first, kept)
+                given = self._shared_input(first, kept) if is_shared else self._replicated(first, kept)
         if is_embedding:  # a word that no rank holds has to raise, as on one device
             torch.empty(len(layer.weight), device=first.device).index_select(0, given.to_local().flatten())
         output = forward(given, *rest)

@@ -21,7 +21,7 @@ def checked_plan(
     axis: core.Axis, model: nn.Module, matched: Mapping[str, Any], is_given: bool, optional: Collection[str]
 ) -> Styles:
     is_split = any(hasattr(each, "device_mesh") for each in model.parameters())
-    styles = {} if is_split and not is_given else _layers_in(model, matched, is_given, optional, axis.size)
+    styles = {} if is_split and not is_given else _layers_in(model, matched, is_given, optional, axis)
     notices = list(_untie(model, styles))
     _check_sizes(model, styles, axis.size)
     name = type(model).__name__
@@ -44,16 +44,19 @@ def checked_plan(
 
 
 def _layers_in(
-    model: nn.Module, matched: Mapping[str, Any], is_given: bool, optional: Collection[str], size: int
+    model: nn.Module, matched: Mapping[str, Any], is_given: bool, optional: Collection[str], axis: core.Axis
 ) -> Styles:
     styles: Styles = {}
+    unsplit: list[str] = []
     paths = {module: path for path, module in model.named_modules()}
     for path, style in matched.items():
         layer = _layer(module := model.get_submodule(path))
         if not isinstance(style, str):
             styles[path] = style
+        elif getattr(module, "lora_variant", None):
+            unsplit.append(path)
         elif _can_split(layer):
-            if path not in optional or _width(layer, style) % size == 0:
+            if path not in optional or _width(layer, style) % axis.size == 0:
                 styles[paths[layer]] = style
         elif is_given:
             raise core.CoreError(
@@ -61,6 +64,11 @@ def _layers_in(
                 "for an nn.Linear or an nn.Embedding whose weight is a plain parameter: not computed, as by a "
                 "weight norm, and without sparse, max_norm or scale_grad_by_freq. Leave this one out of the plan."
             )
+    if unsplit:
+        axis.warn(
+            f"{len(unsplit)} layer(s), such as {unsplit[0]}, stay whole on the tensor axis, since their adapters read "
+            "the whole weight, as DoRA's do. Use plain LoRA, or the shard axis."
+        )
     return styles
 
 

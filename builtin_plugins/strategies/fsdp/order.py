@@ -33,10 +33,12 @@ class Order:
     """Follows the events of one rank.
 
     `group` is a gloo group of the ranks that have to keep in step, which nothing else may use. `name` is the same on
-    all of them. `message` explains a difference.
+    all of them. `message` explains a difference. With `joins_others`, a run of other collectives counts as one, so that
+    a metric which is reduced now and then surprises nobody.
     """
 
-    def __init__(self, group: dist.ProcessGroup, name: str, message: str) -> None:
+    def __init__(self, group: dist.ProcessGroup, name: str, message: str, joins_others: bool = True) -> None:
+        self._joins_others = joins_others
         self._group, self._key, self._message, self._is_broken = group, f"fsdp/waiting/{name}", message, False
         self._passed = self._compared = 0  # how many events lie behind, and the number of the last one compared
         self._previous = OTHER_COLLECTIVE
@@ -45,11 +47,8 @@ class Order:
         self._exceptions: dict[int, int] = {}  # where that rule has failed, by a short hash of the history
 
     def announce(self, event: int) -> None:
-        """Return if it is safe to begin this collective, and raise if the ranks have parted.
-
-        A run of other collectives counts as one, so that a metric which is reduced now and then surprises nobody.
-        """
-        if self._is_broken or event != OTHER_COLLECTIVE or self._previous != OTHER_COLLECTIVE:
+        """Return if it is safe to begin this collective, and raise if the ranks have parted."""
+        if self._is_broken or not (self._joins_others and event == self._previous == OTHER_COLLECTIVE):
             context = hash(self._history) % 2**20
             if self._is_broken or event != self._exceptions.get(context, self._successors.get(self._previous)):
                 self._compare(event)

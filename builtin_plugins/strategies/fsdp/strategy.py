@@ -61,7 +61,7 @@ class Fsdp(ProcessGroupStrategy):
         if names := self._meshes.same_data():
             self._alike_ranks, self._last_backward = self._world.own_group(self.config.mesh or {}, names).ranks, -1
             group = self._world.spare_group(self.config.mesh, names)
-            self._alike = order.Order(group, str(self._alike_ranks[0]), order.USES_DIFFER)
+            self._alike = order.Order(group, str(self._alike_ranks[0]), order.USES_DIFFER, joins_others=False)
         if self._world.watchdog:
             self._world.watchdog.listeners += [each.watch for each in (self._order, self._alike) if each]
         for axis in self._meshes.axes:
@@ -116,6 +116,9 @@ class Fsdp(ProcessGroupStrategy):
 
     def is_averaged(self, weight: Tensor) -> bool:
         return gathering.AVERAGED in vars(weight)
+
+    def as_plain(self, tensor: Tensor) -> Tensor:
+        return recut(tensor, ())
 
     def check_together(self, event: int) -> None:
         if self._alike and (backward := compat.current_backward()) == -1:
@@ -220,24 +223,24 @@ class Fsdp(ProcessGroupStrategy):
     # activation is gathered first, since that is a collective too.
 
     def all_gather(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        return super().all_gather(recut(tensor, ()), self._announced(group))
+        return super().all_gather(self.as_plain(tensor), self._announced(group))
 
     def all_reduce(self, tensor: Tensor, op: str, group: core.Group | None) -> Tensor:
-        return super().all_reduce(recut(tensor, ()), op, self._announced(group))
+        return super().all_reduce(self.as_plain(tensor), op, self._announced(group))
 
     def broadcast(self, tensor: Tensor, src: int, group: core.Group | None) -> Tensor:
-        return super().broadcast(recut(tensor, ()), src, self._announced(group))
+        return super().broadcast(self.as_plain(tensor), src, self._announced(group))
 
     def all_gather_bytes(self, data: bytes, group: core.Group | None) -> list[bytes]:
         return super().all_gather_bytes(data, self._announced(group))
 
     def all_to_all(self, tensor: Tensor, group: core.Group | None) -> Tensor:
-        return super().all_to_all(recut(tensor, ()), self._announced(group))
+        return super().all_to_all(self.as_plain(tensor), self._announced(group))
 
     def all_to_all_uneven(
         self, tensor: Tensor, sent: Sequence[int], received: Sequence[int], group: core.Group | None
     ) -> Tensor:
-        return super().all_to_all_uneven(recut(tensor, ()), sent, received, self._announced(group))
+        return super().all_to_all_uneven(self.as_plain(tensor), sent, received, self._announced(group))
 
     def _announced(self, group: core.Group | None) -> core.Group | None:
         axis = next((each for each in self._meshes.axes if each.group is group), None)
