@@ -1,5 +1,6 @@
 """A script for `core verify`. Its first argument names a fault to put in, or another way to write it."""
 
+import random
 import sys
 
 import torch
@@ -46,7 +47,7 @@ def plan():
 def backward(rt, model, x, y):
     logits = model(x)
     if WAY in ("noise", "idle noise"):
-        logits = logits + torch.randn_like(logits) * (WAY == "noise")
+        logits = logits + torch.randn_like(logits) * random.random() * (WAY == "noise")
     loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum" if WAY == "sum" else "mean")
     if WAY == "token mean":  # by hand, where autograd shows no denominator
         loss = F.cross_entropy(logits[y != PADDING], y[y != PADDING], reduction="none").mean()

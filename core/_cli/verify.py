@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from core._cli.run import script_of
 from core._contracts.config import resolve
 from core._contracts.errors import UsageError
 from core._verify.channel import Channel
+from core._verify.trails import Trails
 from core._watch.process import alone, on_ranks, requesting
 
 Row = Mapping[str, Any]
@@ -26,13 +28,17 @@ def main(arguments: argparse.Namespace) -> int:
     if steps < 1:
         raise UsageError(f"--steps {steps} is not valid. Give a whole number of 1 or more.")
     with requesting(script, steps=steps, seed=resolve(arguments.flags, os.environ).seed or 0) as folder:
-        channel = Channel(folder)
-        code, reference_code = _run_both(channel, arguments.flags)
+        channel, trails = Channel(folder), Trails(folder)
+        code, reference_code = _run_both(channel, trails, arguments.flags)
         if reference_code is None and (code == 2 or (code == 0 and channel.has("started"))):
             return code  # the settings were refused, or a launcher has started rank 0 elsewhere
         run, rows, difference = _read(channel.rows())
         done = rows[-1]["step"] if rows else 0
-        if not difference or (code and difference["name"] == "steps"):
+        parting = trails.parting if difference or code else None
+        if parting and parting.step <= (difference["step"] if difference else done + 1):
+            rows, done = [row for row in rows if row["step"] < parting.step], parting.step - 1
+            difference = {"step": parting.step, "name": "ranks", "error": None, "likely_cause": parting.cause}
+        elif not difference or (code and difference["name"] == "steps"):
             done -= bool(difference)
             difference = _failure(channel, code, reference_code, done, steps)
     if arguments.json:
@@ -42,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(bool(difference))
 
 
-def _run_both(channel: Channel, flags: Mapping[str, Any]) -> tuple[int, int | None]:
+def _run_both(channel: Channel, trails: Trails, flags: Mapping[str, Any]) -> tuple[int, int | None]:
     """Their exit codes. The reference starts once the other has said how large its global batch is."""
     folder = str(channel.folder)
     with on_ranks(["core._verify", "subject", folder], flags) as subject:
@@ -55,11 +61,22 @@ def _run_both(channel: Channel, flags: Mapping[str, Any]) -> tuple[int, int | No
             alone(["core._verify", "reference", folder], stdout=log, stderr=log) as reference,
         ):
             while reference.poll() is None:
-                if subject.poll() is not None:
+                if _has_ended(subject, trails):
                     channel.mark("ended")
                 time.sleep(0.02)
             channel.mark("judged")
-            return subject.wait(), reference.returncode
+            while not _has_ended(subject, trails):
+                time.sleep(0.02)
+            return subject.returncode, reference.returncode
+
+
+def _has_ended(subject: subprocess.Popen[bytes], trails: Trails) -> bool:
+    """Tell whether the run under test has ended. End it if its ranks have parted, since they might wait for long."""
+    has_ended = subject.poll() is not None
+    trails.compare()
+    if trails.is_stuck and not has_ended:
+        subject.kill()
+    return has_ended
 
 
 def _read(reports: Iterable[Row]) -> tuple[Row | None, list[Row], Row | None]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -62,7 +63,7 @@ class CheckedCommunicator(Communicator):
         if isinstance(group, Group) and self.rank not in group.ranks:
             return
         group = group if isinstance(group, Group) else None
-        rows = gather_objects(self._plain, (call, _users_line()), group)
+        rows = gather_objects(self._plain, (call, users_line()), group)
         if len({each for each, _ in rows}) > 1:
             ranks_of: dict[tuple[str, str], list[int]] = {}
             members = group or self.group
@@ -96,9 +97,15 @@ class CheckedCommunicator(Communicator):
         return super().broadcast(flat, src, group)
 
 
-def _users_line() -> str:
-    frame = sys._getframe()
+def users_frames() -> Iterator[FrameType]:
+    """Yield the running frames that are neither ours nor torch's, the innermost first."""
+    frame: FrameType | None = sys._getframe()
     libraries = (PACKAGE_FOLDER, *sys.modules["torch"].__path__, sys.modules["contextlib"].__file__ or "<", "<")
-    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+    while frame:
+        if not frame.f_code.co_filename.startswith(libraries):
+            yield frame
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_line() -> str:
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in users_frames()), "the script's end")

@@ -45,6 +45,7 @@ class Rows:
         first: That of this rank's first.
         count: How many it has. `None` if no loader has said so: then all ranks are taken to have equally many.
         is_split: The other ranks have other samples.
+        stride: What a sample's number is above that of the one before. With 0, all get the same draws.
     """
 
     source: object = None
@@ -53,6 +54,7 @@ class Rows:
     count: int | None = None
     is_filler: bool = False
     is_split: bool = True
+    stride: int = 1
     calls: tuple[int, int] = (0, 0)  # a step, and how many calls have drawn for these samples in it
 
 
@@ -174,7 +176,7 @@ class Call:
         if self.axes is not None:
             self.axes[blank] = tag
         if isinstance(tag, Axis) and rows.count:
-            return key, noise.Samples(tag.dim, tag.outer, rows.count, rows.first)
+            return key, noise.Samples(tag.dim, tag.outer, rows.count, rows.first, rows.stride)
         if tag is Kind.WEIGHTS:
             return derive(key, rows.start), None
         self.refuse_in("draws random numbers that cannot be tied to their samples", BY_SAMPLE)

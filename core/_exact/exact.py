@@ -18,7 +18,7 @@ from core._distributed.shards import Shards
 from core._exact.call import BY_SAMPLE, Call, Rows
 from core._utils import compat
 from core._utils.checksums import is_due
-from core._utils.events import Events, FetchedBatch
+from core._utils.events import Event, Events, FetchedBatch
 from core._utils.graphs import nodes_of
 from core._utils.seeds import derive, positions
 from core._utils.trees import flatten, tensor_leaves
@@ -44,6 +44,8 @@ class Exact:
         has_begun: There has been a batch or a call, so a method that takes no tensor is no longer a part of the set-up.
         is_alone: A rank may call a model by itself.
         refusals: If this is a list, what would stop the job is added to it instead. `core verify` reports from it.
+        calling: Gets the input tensors of each outermost call, also on one rank.
+        allows_loop_draws: The loop may draw with torch, since `core verify` gives its reference the same numbers.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Exact:
         self._threads = self._strategy.ranks_share_process
         self._watches = groups.data.world_size > 1 and not self._threads
         self.refusals: list[str] | None = None
+        self.calling: Event[[list[Tensor]]] = Event()
         self._draws = 0  # a digest of which training calls have drawn, which has to be equal on all ranks
         self._batches: dict[object, Rows] = {}  # the current one of each pass, the latest last
         self._left: object = None  # a pass that was left before its end
@@ -68,12 +71,12 @@ class Exact:
         self._earlier: dict[int, _Earlier] = {}  # by where the script's generator stood before the call
         self._running: Call | None = None
         self._mark: list[int] | None = None  # where the generators stood when the script last had no reason to draw
-        self.is_alone = self.has_begun = False
+        self.is_alone = self.has_begun = self.allows_loop_draws = False
         self.call = torch.compiler.disable(self._call)
         events.batch_fetched.append(self._hand_out)
         events.pass_ended.append(self._end_pass)
         events.placing.append(self._stop_watching)  # a new layer has drawn its weights, and gets rank 0's
-        events.backward.append(lambda loss: self.look_for_outside_draws())
+        events.backward.append(self._before_backward)
         events.stepped.append(lambda optimizer, is_due: self.stepped())
 
     def refuse(self, fact: str, cure: str) -> None:
@@ -83,6 +86,18 @@ class Exact:
             if self.refusals is None:
                 raise CoreError(message)
             self.refusals[:] = self.refusals or [message]
+
+    def ignore_order(self) -> None:
+        """Give all samples that no loader has numbered the same draws, in each backward of a step.
+
+        Those are then equal however the script shares its samples out. That serves to compare runs, and not to train.
+        """
+        self._unknown.stride = 0
+
+    def _before_backward(self, loss: Tensor) -> None:
+        self.look_for_outside_draws()
+        if not self._unknown.stride:
+            self._unknown.calls = self._steps, 0
 
     def agree_on_seed(self) -> None:
         """Take rank 0's seed if the script has given none. It is a collective."""
@@ -149,7 +164,8 @@ class Exact:
                 "A batch-norm layer has run outside the model's call, on this rank's samples alone",
                 "Call that part from a method of the prepared model, or prepare it as a model of its own.",
             )
-        if self._mark and self._mark != self._positions():
+        watched = slice(2 if self.allows_loop_draws else None)  # Python's and NumPy's come first
+        if self._mark and self._mark[watched] != self._positions()[watched]:
             self.refuse(
                 "The training loop draws random numbers outside the model's call",
                 "Draw with torch in the forward or another method of a prepared model, or in the dataset. For a number "
@@ -163,6 +179,7 @@ class Exact:
         if torch.is_grad_enabled() and not _is_in_backward():
             self.look_for_outside_draws()
         inputs = tensor_leaves((args, kwargs))
+        self.calling(inputs)
         batch, host, state = self._batch_of(inputs), positions(), torch.get_rng_state()
         calls = batch.calls[1] if batch.calls[0] == self._steps else 0
         # A script that has put the generator back, as for a second pass with the same masks, gets the same draws.
@@ -184,7 +201,7 @@ class Exact:
         if call.drawn and not earlier:
             batch.calls = self._steps, calls + 1
             self._remember(host[2], call)
-        self._finish(call, host, (calls, rows.count if batch.count is None else None))
+        self._finish(call, host, (calls, rows.count if batch.count is None and batch.stride else None))
         if call.is_repeated:
             self._cover_backward(call, inputs, result)
         return result
@@ -205,7 +222,7 @@ class Exact:
         if batch.count is not None:
             return batch
         count, rank = next((len(each) for each in inputs if each.dim()), 0), self._groups.data.rank
-        return attrs.evolve(batch, first=rank * (count or 1), count=count)
+        return attrs.evolve(batch, first=rank * (count or 1) * batch.stride, count=count)
 
     def _finish(self, call: Call, host: tuple[int, ...], alike: object) -> None:
         """Check what a call has done. `alike` describes it in a way that has to be equal on all ranks."""

@@ -22,12 +22,16 @@ _WORD = numpy.uint64
 
 @frozen
 class Samples:
-    """Along `dim`, a tensor holds `outer` runs of the `rows` samples that are numbered from `first` on."""
+    """Along `dim`, a tensor holds `outer` runs of the `rows` samples that are numbered from `first` on.
+
+    With a `stride` of 0 they all have one number, and so get the same bits.
+    """
 
     dim: int
     outer: int
     rows: int
     first: int
+    stride: int = 1
 
 
 def _mixed(words: Indices) -> Indices:
@@ -50,7 +54,8 @@ def bits(key: int, shape: Sequence[int], samples: Samples | None, to_device: Cal
         if samples and dim == samples.dim and size:
             inner = size // (samples.outer * samples.rows)
             run, row, rest = numpy.indices((samples.outer, samples.rows, inner), dtype=_WORD).reshape(3, -1)
-            indices, own = run * _WORD(inner) + rest, _words(of_samples, row + _WORD(samples.first))
+            numbers = row * _WORD(samples.stride) + _WORD(samples.first)
+            indices, own = run * _WORD(inner) + rest, _words(of_samples, numbers)
         tables.append(_words(starts[dim], indices) ^ own)
     words = to_device(torch.from_numpy((numpy.concatenate(tables) >> _WORD(32)).astype(numpy.int32)))
     columns = (each.reshape(len(each), *[1] * (len(sizes) - 1 - dim)) for dim, each in enumerate(words.split(sizes)))

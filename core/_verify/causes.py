@@ -13,6 +13,7 @@ from core._verify.errors import Tolerance, relative
 
 Run = Mapping[str, Any]  # the settings of the run under test
 
+WHOLE_MODEL = "the model"
 GATHER = (
     "The loss uses what rt.all_gather has collected without sync_grads, so no gradient flows back through it. Pass "
     "sync_grads=True; or, if that is meant, detach the tensor before you gather it."
@@ -44,7 +45,24 @@ class Step:
         weight = sum(each["weight"] for each in self.ranks)
         if not weight or not self.ours["weight"]:
             return None
-        return sum(each["loss"] for each in self.ranks) / weight, self.ours["loss"] / self.ours["weight"]
+        theirs, ours = sum(each["loss"] for each in self.ranks) / weight, self.ours["loss"] / self.ours["weight"]
+        if self.ours["is_counted"] or self.ours["batches"] or len(set(self.backwards)) == 1:
+            return theirs, ours
+        return theirs * self.backwards[0], ours * self.backwards[1]  # the script has divided each by their number
+
+    @property
+    def backwards(self) -> tuple[int, int]:
+        return self.ranks[0]["backwards"], self.ours["backwards"]
+
+    def has_other_inputs(self) -> bool:
+        """Whether the models got other inputs, in any order, where no loader gave them. Padding leaves that open."""
+        theirs, ours = [each for rank in self.ranks for each in rank["inputs"]], self.ours["inputs"]
+        if not theirs or not ours:
+            return False
+        counts = {sum(math.prod(shape) for shape, _ in inputs) for inputs in (theirs, ours)}
+        is_comparable = len(counts) == 1 or len({tuple(shape[1:]) for shape, _ in (*theirs, *ours)}) == 1
+        sums = [sum(total for _, total in inputs) for inputs in (theirs, ours)]
+        return is_comparable and not _are_close(sums[0], sums[1], self.tolerance.closest / 100)
 
     def has_scaled_loss(self) -> bool:
         """Whether the loss is scaled by the number of ranks, which clipping would hide from the gradients."""
@@ -64,12 +82,28 @@ class Step:
         return False
 
     def first_other_output(self) -> str | None:
+        """Find the first module whose output differs, as do those of the modules around it.
+
+        Where one around it agrees, it has only had its rows in another order, as an expert does.
+        """
+        differs = {}
         for name, ours in self.ours["outputs"].items():
             if (theirs := self.ranks[0]["outputs"].get(name)) is not None and theirs.dim() == ours.dim():
-                corner = tuple(slice(min(sizes)) for sizes in zip(theirs.shape, ours.shape, strict=True))
-                if relative([theirs[corner]], [ours[corner]]).errors[0] > self.tolerance.closest:
-                    return f"{name} ({self.ours['classes'][name]})"
+                sizes = list(map(min, theirs.shape, ours.shape))
+                if not self.ours["batches"] and self.run["parts"] > 1:  # only the first sample's place is known
+                    sizes = [*[1] * (len(sizes) - 1), sizes[-1] if len(sizes) > 1 else 1]
+                corner = tuple(map(slice, sizes))
+                differs[name] = relative([theirs[corner]], [ours[corner]]).errors[0] > self.tolerance.closest
+        for name in differs:
+            if all(differs[other] for other in differs if _encloses(other, name)):
+                return f"{name} ({self.ours['classes'][name]})"
         return None
+
+
+def _encloses(outer: str, inner: str) -> bool:
+    if outer.endswith(WHOLE_MODEL):
+        return outer.removesuffix(WHOLE_MODEL) == "".join(inner.rpartition("].")[:2])
+    return f"{inner}.".startswith(f"{outer}.")
 
 
 def _samples(ranks: Sequence[Mapping[str, Any]]) -> int:
@@ -99,19 +133,61 @@ def of_samples(step: Step, reads_unprepared: bool) -> str | None:
     return None
 
 
-def of_gradients(step: Step, scale: float) -> str:
-    """Explain other gradients by the earliest thing in the step that differs."""
-    run, losses, parts = step.run, step.losses, step.run["parts"]
+def _of_inputs(step: Step) -> str:
+    """Explain why the ranks gave their models other samples, with no prepared loader."""
+    (theirs, ours), cure = step.backwards, "Draw the global batch from a generator that is seeded alike on all ranks"
+    rows = [sum(shape[0] for rank in ranks for shape, _ in rank["inputs"]) for ranks in (step.ranks, [step.ours])]
+    if theirs != ours:
+        return (
+            f"The script's accumulation depends on the number of ranks: a step has {theirs} backward(s) on each rank "
+            f"and {ours} on one process, and their samples are not the same. {cure}, and take this rank's part; or "
+            "draw each rank's batches with torch, seeded by rank."
+        )
+    if rows[0] != rows[1]:
+        return (
+            f"The ranks give the model {rows[0]} samples in a step, and one process gives it {rows[1]}. No prepared "
+            "loader makes its batch the global one, so divide the script's batch size by rt.data_world_size."
+        )
+    if step.ours["joined"]:
+        return (
+            f"The model gets other inputs than on one process. One process has got the ranks' draws at "
+            f"{step.ours['joined'][0]} in rank order, so give each rank consecutive samples, as "
+            "batch.tensor_split(rt.data_world_size)[rt.data_rank] does, or use a prepared loader."
+        )
+    return f"The ranks give the model other samples than one process does. {cure}, and take this rank's part."
+
+
+def _of_draws(step: Step) -> str | None:
     if untied := [each for rank in step.ranks for each in rank["untied"]]:
         return str(untied[0])
+    if step.ours["apart"] and len(set(step.backwards)) == 1:
+        return (
+            f"The draw at {step.ours['apart'][0]} is neither the same on all ranks, nor one for each sample. Draw "
+            "what the whole batch shares from a generator that is seeded alike on all ranks. Code that mixes samples "
+            "has to gather them first."
+        )
+    return None
+
+
+def of_gradients(step: Step, scale: float, alone: str | None) -> str:
+    """Explain other gradients by the earliest thing in the step that differs.
+
+    `alone` is the parameter that agrees least, if others agree far better.
+    """
+    run, losses, parts = step.run, step.losses, step.run["parts"]
+    if step.has_other_inputs():
+        return _of_inputs(step)
+    module, has_other_loss = step.first_other_output(), not losses or not _are_close(*losses, 1e-6)
+    if (module or (has_other_loss and not step.has_scaled_loss())) and (cause := _of_draws(step)):
+        return cause
     if step.has_other_samples():
         return (
             "The ranks read other samples than one process does. Build the data alike on every rank, and let it draw "
             "from the global generators, which are seeded for each sample, and neither from one of its own nor in "
             "collate_fn."
         )
-    if module := step.first_other_output():
-        return _of_forward(run, module, has_loader=bool(step.ours["batches"]))
+    if module:
+        return _of_forward(run, module)
     if step.ranks[0]["gathers"] and parts > 1 and (not losses or _are_close(*losses, step.tolerance.closest)):
         return GATHER
     if not losses and len({_samples([each]) for each in step.ranks}) > 1:
@@ -124,24 +200,42 @@ def of_gradients(step: Step, scale: float) -> str:
         )
     if parts > 1 and _are_close(ratio, parts, 0.05):
         return f"The loss is {parts} times one process's. Neither scale it by the ranks, nor sum it over them."
+    if alone and parts > 1 and losses and not _are_close(*losses, 3e-7) and run["accelerator"] == "cpu":
+        return f"The outputs and some gradients agree, but the loss and the gradient of {alone} do not. {_TERM}"
     if parts > 1 and not step.ours["is_counted"] and run["accelerator"] == "cpu" and not _are_close(ratio, 1, 1e-6):
         return _TOKEN_MEAN
     if run["accelerator"] != "cpu":
         also = f" Or: {_TOKEN_MEAN}" if parts > 1 and not step.ours["is_counted"] else ""
+        also = f" Or: {_TERM}" if parts > 1 and alone else also
         return f"The model's outputs agree, but the loss or the backward does not. {_kernel(run)}{also}"
-    if run["tensor"] > 1:
-        return f"The model's outputs agree, but its backward does not. {_PLAN}"
-    return (
-        "The model's outputs agree, but the gradients do not. Check that count= is what the loss is the mean of, that "
-        "the loss does not compare a rank's samples with each other, and that nothing which changes gradients, "
-        "such as a clipping threshold, depends on the ranks."
+    suspects = (
+        [_TERM] * bool(alone and parts > 1)
+        + [_CHECKS] * (parts > 1)
+        + _of_axes(run)
+        + [_RECOMPUTE] * bool(run["recompute"])
     )
+    what = f"the gradient of {alone} does" if alone else "the gradients do"
+    return f"The model's outputs agree, but {what} not. {' Or: '.join(suspects or [_CHECKS])}"
 
 
 _TOKEN_MEAN = (
     "The ranks' losses do not average to one process's, as with a mean by hand over tokens, of which the ranks have "
     "different numbers. Say how many: rt.backward(loss, count=tokens). A loss that compares samples with each other "
     "has to gather them first."
+)
+_TERM = (
+    "A term of the loss that reaches it is no mean over the rank's samples. A router's balancing loss, for one, "
+    "multiplies two means: take each over all ranks first, with rt.mean(..., sync_grads=True). For a mean by hand over "
+    "tokens, say how many: rt.backward(loss, count=tokens)."
+)
+_CHECKS = (
+    "Check that count= is what the loss is the mean of, that the loss does not compare a rank's samples with each "
+    "other, and that nothing which changes gradients, such as a hook or a clipping threshold, depends on the ranks."
+)
+_RECOMPUTE = "A block computes something else when it runs again. Verify without recompute to rule that out."
+_MIXES = (
+    "It, its weights or its input depend on the ranks, or on the other samples of the batch. Gather those with "
+    "rt.all_gather(..., sync_grads=True)."
 )
 _FEWER_BITS = "But first take out any setting that lets the device multiply float32 with fewer bits, such as TF32."
 _PLAN = (
@@ -150,24 +244,35 @@ _PLAN = (
 )
 
 
+def _of_axes(run: Run) -> list[str]:
+    """Name the axes that change how a layer computes. Of several, the evidence cannot tell which is at fault."""
+    if run["axes"] == ["tensor"]:
+        return [_PLAN]
+    return [
+        f"The mesh's {axis} axis splits the model where its code does not allow it. Verify without that axis to rule "
+        "it out, and check the plan."
+        for axis in run["axes"]
+    ]
+
+
+def of_unheld(run: Run) -> str:
+    shards = "" if run["strategy"] == "ddp" else " Give it the same plan as the model that it follows."
+    return (
+        "No optimizer holds this weight, and the script has changed it otherwise than on one process. Let the update "
+        "of a moving average, a target network or a teacher depend neither on the number of ranks nor on a rank's own "
+        f"samples, in its rate as in how often it is made.{shards}"
+    )
+
+
 def _kernel(run: Run) -> str:
     alone = " With --devices 1 you can rule out the ranks." if run["ranks"] > 1 else ""
     cause = f"A kernel of the device {run['accelerator']!r} is likely wrong: tell its plugin's authors.{alone}"
     return f"{cause} {_FEWER_BITS}" if run["precision"] == "32" else cause
 
 
-def _of_forward(run: Run, module: str, has_loader: bool) -> str:
-    fact = f"The forward first differs at the output of {module}."
-    if run["tensor"] > 1:
-        return f"{fact} {_PLAN}"
-    if run["accelerator"] != "cpu":
-        return f"{fact} {_kernel(run)}"
-    if not has_loader:
-        return f"{fact} No prepared loader gave its input, so give one process all ranks' samples, in rank order."
-    return (
-        f"{fact} It, its weights or its input depend on the ranks, or on the other samples of the batch. Gather "
-        "those with rt.all_gather(..., sync_grads=True)."
-    )
+def _of_forward(run: Run, module: str) -> str:
+    suspects = _of_axes(run) + [_kernel(run)] * (run["accelerator"] != "cpu") + [_MIXES] * (run["parts"] > 1)
+    return f"The forward first differs at the output of {module}. {' Or: '.join(suspects or [_MIXES])}"
 
 
 def of_settings(run: Run, settings: Sequence[tuple[tuple[str, float], tuple[str, float]]]) -> str | None:

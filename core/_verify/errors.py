@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import torch
-from attrs import frozen
+from attrs import define, field, frozen
 from torch import Tensor
 
 Tensors = Sequence[Tensor | None]
@@ -23,14 +24,16 @@ class Tolerance:
         each: For every gradient and buffer.
         closest: For the gradient that agrees best, and for losses and outputs.
         update: For each weight's change in a step, from equal gradients.
+        lasting: For a gradient that is off in one step after another.
     """
 
     each: float
     closest: float
     update: float
+    lasting: float = math.inf
 
 
-_BY_BITS = {64: Tolerance(1e-5, 1e-5, 1e-5), 32: Tolerance(5e-2, 2e-3, 5e-2), 16: Tolerance(0.5, 0.05, 5e-2)}
+_BY_BITS = {64: Tolerance(1e-5, 1e-5, 1e-5), 32: Tolerance(5e-2, 2e-3, 5e-2, 1e-3), 16: Tolerance(0.5, 0.05, 5e-2)}
 
 
 def tolerance_of(precision: str, parameters: Sequence[Tensor]) -> Tolerance:
@@ -44,11 +47,13 @@ class Errors:
     """Holds the relative error of each tensor of a set.
 
     Attributes:
+        own: The same, but a small tensor counts against itself, unless it is mere rounding.
         least: The smallest error of a tensor that is large enough to tell.
         scale: The factor between the two sets, if that is all that parts them. Else 0.
     """
 
     errors: list[float]
+    own: list[float]
     least: float
     scale: float
 
@@ -85,7 +90,31 @@ def relative(theirs: Tensors, ours: Tensors) -> Errors:
     telling = [error for error, norm, floor in zip(errors, norms, floors, strict=True) if norm > floor]
     scale = _ratio(math.hypot(*map(_norm, theirs)), total)
     is_parallel = math.hypot(*distances) <= 1.1 * abs(1 - scale) * total
-    return Errors(errors, min(telling, default=0.0), scale if is_parallel else 0.0)
+    own = [
+        _ratio(each, max(norm, floor / 100)) if each < norm / 2 else error
+        for each, norm, floor, error in zip(distances, norms, floors, errors, strict=True)
+    ]
+    return Errors(errors, own, min(telling, default=0.0), scale if is_parallel else 0.0)
+
+
+@define
+class Streaks:
+    """Finds gradients that are a little off in one step after another.
+
+    About one in a million of the numbers that pass a ReLU is rounded to its other side. Where a step has few such
+    numbers, that does not happen several times in a row. Where it has many, it happens always, and nothing is found.
+    """
+
+    _errors: dict[int, list[float]] = field(factory=dict)  # by parameter, since the last step in which it agreed
+
+    def add(self, parameters: Sequence[Tensor], errors: Sequence[float], limit: float, jumps: int) -> list[float]:
+        """Add a step in which `jumps` numbers passed such functions. Returns each parameter's lasting error, or 0."""
+        needed, lasting = 3 if jumps < 20_000 else 6, []
+        for parameter, error in zip(parameters, errors, strict=True):
+            streak = [*self._errors.get(id(parameter), ()), error] if error > limit and jumps < 200_000 else []
+            self._errors[id(parameter)] = streak
+            lasting.append(statistics.median(streak) if len(streak) >= needed else 0.0)
+        return lasting
 
 
 def of_update(theirs: Tensor, ours: Tensor, before: Tensor) -> float:

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +21,7 @@ from core._contracts.values import Layout, Offer, StepResult
 from core._data.loader import Loader
 from core._model.placement import parameters_of
 from core._verify import causes, errors
+from core._verify.draws import Replay
 from core._verify.evidence import on_host
 from core._verify.watched import Side, gradients_in, settings_of
 
@@ -49,9 +51,24 @@ class Reference(Side):
     _next: dict[str, Any] | None = None
     _row: dict[str, Any] = {}  # noqa: RUF012
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._replay, self._streaks = Replay(), errors.Streaks()
+        self._earlier: dict[str, Tensor] = {}  # the weights that no optimizer may hold, as both runs last had them
+
     def _peek(self) -> dict[str, Any]:
-        self._next = self._next or self.channel.receive()
+        if self._next is None:
+            self._next = self.channel.receive()
+            self._replay.load(self._next.pop("draws", []))
         return self._next
+
+    def note_draw(self, line: str, operator: str, values: Tensor) -> None:
+        self._peek()
+        self._replay.fill(line, operator, values, in_turn=not self.has_loader)
+
+    def next_step(self, is_over: bool = False) -> None:
+        self._replay.joined, self._replay.apart = [], []
+        super().next_step(is_over)
 
     def _receive(self, kind: str) -> dict[str, Any]:
         message, self._next = self._peek(), None
@@ -76,7 +93,7 @@ class Reference(Side):
             **given,
             **{"accelerator": "cpu", "strategy": "reference", "environment": "local", "devices": 1, "mesh": None},
             **{name: run[name] for name in ("seed", "memory_format")},
-            **{"exact": True, "offload": False},
+            **{"exact": True, "offload": False, "recompute": False},
             "precision": run["precision"] if is_here else "32",
             "plugins": [*(given.get("plugins") or ()), _GlobalBatch(run["replicas"])],
         }
@@ -85,6 +102,8 @@ class Reference(Side):
         self.channel.report({"run": self._run})
         # Plain PyTorch would have no gather to stop a gradient. The script may expect none behind it, and call `numpy`.
         self.gathers_gradients = self._run["parts"] > 1
+        if self._run["parts"] > 1 and self.parts.exact:
+            self.parts.exact.ignore_order()
         Tensor.numpy = functools.partialmethod(_NUMPY, force=True)  # type: ignore[method-assign,assignment]
 
     def prepared(self, models: Sequence[nn.Module], loaders: Sequence[Loader]) -> None:
@@ -98,6 +117,7 @@ class Reference(Side):
             if (theirs := message["weights"].get(name)) is None or theirs.shape != tensor.shape:
                 self._differ(name, None, causes.OTHER_MODEL)
             _take(tensor, theirs)
+            self._earlier[name] = theirs
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         if self._peek()["kind"] != "skipped":
@@ -116,24 +136,50 @@ class Reference(Side):
     def before_update(self, optimizer: Optimizer) -> None:
         message, parameters, names = self._receive("gradients"), parameters_of(optimizer), self._names_in(optimizer)
         self._tolerance = errors.tolerance_of(self._run["precision"], parameters)
-        step = causes.Step(self._run, message["ranks"], self.evidence.summary(), self._tolerance)
+        own = self.evidence.summary() | {"joined": self._replay.joined, "apart": self._replay.apart}
+        step = causes.Step(self._run, message["ranks"], own, self._tolerance)
         self._row = {"samples": step.samples, "loss": step.losses}
         if cause := causes.of_samples(step, message["reads_unprepared"]):
             self._differ("samples", None, cause)
+        self._compare_unheld(message["unheld"])
         ours = [None if each is None else on_host(each) for each in gradients_in(optimizer)]
         if not errors.fit(message["gradients"], parameters):
             self._differ("parameters", None, causes.OTHER_MODEL)
         found = errors.relative(message["gradients"], ours)
-        worst, error = errors.largest(names, found.errors)
-        self._row["gradients"] = error
-        if error > self._tolerance.each or found.least > self._tolerance.closest:
-            self._differ(worst, error, causes.of_gradients(step, found.scale))
-        if step.has_scaled_loss():
-            self._differ("loss", None, causes.of_gradients(step, found.scale))
+        self._judge_gradients(step, found, parameters, names)
         for parameter, theirs in zip(parameters, message["gradients"], strict=True):
             if parameter.grad is not None and theirs is not None and not parameter.grad.is_sparse:
                 _take(parameter.grad, theirs)
         self._before_update = [on_host(each) for each in parameters]
+
+    def _judge_gradients(
+        self, step: causes.Step, found: errors.Errors, parameters: Sequence[Tensor], names: Sequence[str]
+    ) -> None:
+        tolerance = self._tolerance
+        self._row["gradients"] = max(found.errors, default=0.0)
+        lasting = self._streaks.add(parameters, found.own, tolerance.lasting, self.functions.jumps)
+        is_wide = self._row["gradients"] > tolerance.each or found.least > tolerance.closest
+        if is_wide or any(lasting):
+            worst, error = errors.largest(names, found.own if is_wide else lasting)
+            alone = worst if found.least < error / 10 else None
+            self._differ(worst, error, causes.of_gradients(step, found.scale, alone))
+        if step.has_scaled_loss():
+            self._differ("loss", None, causes.of_gradients(step, found.scale, None))
+
+    def _compare_unheld(self, theirs: Mapping[str, Tensor]) -> None:
+        """Compare what the script has done by hand, since the last step, to the weights that no optimizer holds."""
+        ours = {name: each for name, each in self.unheld().items() if name in theirs}
+        found = []
+        for name, weight in ours.items():
+            if theirs[name].shape != weight.shape:
+                self._differ(name, None, causes.OTHER_MODEL)
+            if (before := self._earlier.get(name)) is not None and before.shape == weight.shape:
+                found.append((errors.of_update(theirs[name], weight, before), name))
+            _take(weight, theirs[name])
+        error, worst = max(found, default=(0.0, ""))
+        if error > self._tolerance.each:
+            self._differ(worst, error, causes.of_unheld(self._run))
+        self._earlier = {name: theirs[name] for name in ours}
 
     def after_update(self, optimizer: Optimizer) -> None:
         message, parameters, buffers = self._receive("weights"), parameters_of(optimizer), self.buffers()

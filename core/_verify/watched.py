@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from torch.optim import Optimizer
 from core._checkpoint.parts import Parts
 from core._checkpoint.weights import weights_of
 from core._contracts.values import Group, StepResult
+from core._distributed.debug import users_frames, users_line
 from core._model.placement import parameters_of
 from core._utils.events import FetchedBatch
 from core._utils.trees import flatten
+from core._verify.causes import WHOLE_MODEL
 from core._verify.channel import Channel
+from core._verify.draws import Functions, Recording
 from core._verify.evidence import Evidence
+from core._verify.trails import Trail
 from core._watch.runtime import Watched, Watcher
 
 
@@ -29,6 +34,7 @@ class Side(Watcher):
 
     saves = True
     gathers_gradients = False  # `all_gather` lets gradients through, also without `sync_grads`
+    trail: Trail | None = None
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -39,9 +45,25 @@ class Side(Watcher):
         self._rows = 1
         self._names: dict[int, str] = {}
         self.refusals: list[str] = []  # what exact mode would have stopped at
+        self.functions, self.recording = Functions(self.note_draw), Recording()
+        self.has_loader = self.is_filler = False
 
     def begin(self) -> None:
         """Start, once the Runtime exists."""
+
+    def note_draw(self, line: str, operator: str, values: Tensor) -> None:
+        """Keep or replace the numbers that the script has drawn outside its models' calls."""
+        raise NotImplementedError
+
+    def note_call(self, deed: str) -> None:
+        """Note that the script is about to do something that all ranks have to do."""
+        if self.trail and isinstance(sys.exc_info()[1], StopIteration | None):
+            self.trail.note(deed, users_line())
+        elif self.trail:  # the rank is tidying up after an exception, and that is the cause of what follows
+            self.trail.is_over = True
+
+    def finish(self) -> None:
+        self.note_call("closes its Runtime")
 
     def optimizer_step(self, run: Callable[[], StepResult]) -> StepResult:
         raise NotImplementedError
@@ -58,7 +80,9 @@ class Side(Watcher):
         parts.events.batch_fetched.append(self._note_batch)
         parts.events.registered.append(self._watch_steps)
         assert parts.exact is not None
-        parts.exact.refusals = self.refusals
+        parts.exact.refusals, parts.exact.allows_loop_draws = self.refusals, True
+        parts.exact.calling.append(self._note_input)
+        hooks.enter_context(self.functions)
         if parts.comm.rank == 0:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             hooks.enter_context(register_module_forward_hook(torch.compiler.disable(self._note_output)))
@@ -70,7 +94,7 @@ class Side(Watcher):
         for at, model in enumerate(known):
             if models is None or any(vars(each) is vars(model) or model in each.modules() for each in models):
                 prefix = f"{type(model).__name__.removeprefix('FSDP')}[{at}]." if at else ""
-                self._names |= {id(vars(each)): prefix + (path or "the model") for path, each in model.named_modules()}
+                self._names |= {id(vars(each)): prefix + (path or WHOLE_MODEL) for path, each in model.named_modules()}
                 for key, value in weights_of(model).items():
                     if isinstance(value, Tensor) and value.layout == torch.strided and not nn.parameter.is_lazy(value):
                         yield prefix + key, value
@@ -79,8 +103,20 @@ class Side(Watcher):
         own = {id(each) for model in self.parts.models for each in model.buffers()}
         return {name: each for name, each in self.tensors() if id(each) in own}
 
+    def unheld(self) -> dict[str, Tensor]:
+        """Return the weights that no optimizer holds. Quantized ones are left out."""
+        held = {id(each) for optimizer in self.parts.models.optimizers for each in parameters_of(optimizer)}
+        others = {id(each) for model in self.parts.models for each in model.parameters()} - held
+        found = {name: each for name, each in self.tensors() if id(each) in others}
+        return {name: each for name, each in found.items() if each.is_floating_point() and each.element_size() > 1}
+
     def _note_batch(self, batch: FetchedBatch) -> None:
-        self._batches = [batch]
+        self._batches, self.has_loader = [batch], True
+        self.is_filler = not batch.sizes[self.parts.groups.data.rank % len(batch.sizes)]
+
+    def _note_input(self, inputs: Sequence[Tensor]) -> None:
+        if torch.is_grad_enabled() and not self._batches and not self.evidence.batches:
+            self.evidence.note_input(inputs)
 
     def use_batch(self) -> None:
         """Note the latest batch for comparison, now that a backward or a step has followed it."""
@@ -92,6 +128,7 @@ class Side(Watcher):
         self.use_batch()
         self.evidence.losses.append((loss.detach(), self._rows if count is None or not self._rows else count))
         self.evidence.is_counted |= count is not None
+        self.recording.note_backward()
 
     def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
         name = self._names.get(id(vars(module)))
@@ -108,6 +145,8 @@ class Side(Watcher):
         if self.stepping is not None:  # it runs inside another's step
             return None
         self.stepping, pending = optimizer, [optimizer]
+        if self.trail:
+            self.trail.watch_loops(users_frames())
         given: Any = args[1] if len(args) > 1 else kwargs.get("closure")
 
         def compare() -> None:
@@ -131,7 +170,9 @@ class Side(Watcher):
             self.after_update(optimizer)
 
     def next_step(self, is_over: bool = False) -> None:
-        self.evidence, self.step = Evidence(), self.step + 1
+        self.evidence, self.step, self.functions.jumps = Evidence(), self.step + 1, 0
+        if self.trail:
+            self.trail.step = self.step
         if is_over or self.step > self.last_step:
             raise SystemExit(0)
 
@@ -153,8 +194,40 @@ def gradients_in(optimizer: Optimizer) -> list[Tensor | None]:
 
 class Verified(Watched):
     _watcher: Side
+    _pauses = 0  # how many blocks of `no_sync` are open, inside which the ranks' backwards may differ in number
+
+    def _begin(self, call: str, /, *details: Any, **options: Any) -> None:
+        # Some ranks may leave out a group's calls.
+        if not details or details[0] is None:
+            self._watcher.note_call(f"calls rt.{call}")
+        super()._begin(call, *details, **options)
+
+    def prepare(self, *objects: Any, **options: Any) -> Any:
+        result = super().prepare(*objects, **options)
+        self._watcher.functions.is_on |= any(isinstance(each, nn.Module) for each in objects)
+        return result
+
+    def broadcast(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
+        if not isinstance(value, str | bool):
+            self._watcher.recording.note_broadcast()
+        return super().broadcast(value, src, group)
+
+    def broadcast_(self, value: Any, src: int = 0, group: Group | None = None) -> Any:
+        self._watcher.recording.note_broadcast()
+        return super().broadcast_(value, src, group)
+
+    @contextmanager
+    def no_sync(self, model: nn.Module, enabled: bool = True) -> Iterator[None]:
+        with super().no_sync(model, enabled):
+            self._pauses += bool(enabled)
+            try:
+                yield
+            finally:
+                self._pauses -= bool(enabled)
 
     def backward(self, loss: Tensor, count: Any = None, **kwargs: Any) -> None:
+        if not self._pauses:
+            self._watcher.note_call("calls rt.backward")
         super().backward(loss, count, **kwargs)
         self._watcher.note_backward(loss, count)
 
@@ -167,4 +240,5 @@ class Verified(Watched):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Any = None, **kwargs: Any) -> StepResult:
         step = super().optimizer_step
+        self._watcher.note_call("calls rt.optimizer_step")
         return self._watcher.optimizer_step(lambda: step(optimizer, closure, **kwargs))
