@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: demo test test-all test-cpu test-xla test-cuda test-cluster test-stores test-slow test-versions fuzz lint docs
-.PHONY: test-devices bench bench-meshes bench-models clean
+.PHONY: test-devices bench bench-meshes bench-models bench-plan clean
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/core run --accelerator cpu --devices 2 examples/digits.py
@@ -113,6 +113,11 @@ bench: .venv-bench/.ready .venv-xla/.ready
 	.venv-bench/bin/python benchmarks/metadata.py
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/python benchmarks/xla_step.py
 	.venv-bench/bin/python benchmarks/report.py $(BENCH_RESULTS) build/performance.png
+
+# Sets what `core plan` predicts against real runs, and times its search for a Llama of 70B weights.
+bench-plan: export PYTHONPATH := tests
+bench-plan: .venv-bench/.ready
+	.venv-bench/bin/python benchmarks/plans.py
 
 # distilgpt2 and resnet18, on a GPU if there is one. DEVICES is the number of ranks for ddp and fsdp.
 DEVICES ?= 2

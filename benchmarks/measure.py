@@ -104,8 +104,8 @@ def record(case: str, samples: Mapping[str, list[float]], unit: str = "s") -> No
             print(json.dumps({"case": case, "unit": unit, "samples": samples}), file=file)
 
 
-def exchanged_bytes(step: Callable[[], object]) -> int:
-    """Run a step, and count the bytes of the tensors that this rank hands to torch.distributed to send."""
+def handed_over(step: Callable[[], object]) -> list[tuple[str, int, bool]]:
+    """Run a step. For each tensor given to a collective, list the operator, the bytes, and if it has floats."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
@@ -114,14 +114,14 @@ def exchanged_bytes(step: Callable[[], object]) -> int:
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if any(kind is not torch.Tensor for kind in types):
+            if any(kind.__name__ not in ("Tensor", "FakeTensor") for kind in types):
                 return NotImplemented  # a DTensor's own collectives come back here
             if "c10d" in operator.namespace and "wait" not in str(operator) and "wrap" not in str(operator):
                 named = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
                 sent = next(value for name, value in named.items() if "input" in name or name.startswith("tensor"))
-                sizes.extend(each.nbytes for each in tree_leaves(sent))
+                sizes.extend((str(operator), each.nbytes, each.is_floating_point()) for each in tree_leaves(sent))
             return operator(*args, **(kwargs or {}))
 
     with Counting():
         step()
-    return sum(sizes)
+    return sizes

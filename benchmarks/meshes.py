@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from measure import exchanged_bytes, in_turns, record
+from measure import handed_over, in_turns, record
 from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.fsdp import fully_shard
@@ -142,4 +142,4 @@ with core.Runtime(accelerator="cpu") as rt:
             own_part(getattr(output, "full_tensor", output.clone)()), plain(own_part(x)) + 0, rtol=0, atol=1e-3
         )
     record(name, in_turns(steps, rounds=20, before=rt.barrier))
-    record(f"sent, {name}", {who: [exchanged_bytes(each)] for who, each in steps.items()}, "B")
+    record(f"sent, {name}", {who: [sum(size for _, size, _ in handed_over(each))] for who, each in steps.items()}, "B")

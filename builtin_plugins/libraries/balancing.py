@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import core
+from builtin_plugins.dry_runs import is_dry_run
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +30,7 @@ def has_balancing_loss(model: Any) -> bool:
 
 class Balancing:
     def __init__(self, model: Any) -> None:
-        self._model, self._is_checked = model, False
+        self._model, self._is_checked = model, is_dry_run()
 
     def call(
         self, forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], add_up: Callable[[Tensor], Tensor]

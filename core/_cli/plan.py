@@ -49,7 +49,8 @@ def main(arguments: argparse.Namespace) -> int:
     settings = {name: value for name in FLAG_SETTINGS if (value := getattr(config, name)) != getattr(Config(), name)}
     devices = config.device_count or Selection(Config(), os.environ).choose(launching=True).config.device_count
     with requesting(script, settings=settings, nodes=nodes, devices=devices, memory=memory) as folder:
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)  # a large tensor then gets fresh pages, which hold zeros
+        # With this threshold a large tensor gets fresh pages, which hold zeros.
+        os.environ.update(CORE_DRY_RUN="1", MALLOC_MMAP_THRESHOLD_=str(2**17))
         with (folder / "log").open("w") as log, alone(["core._plan", str(folder)], stdout=log, stderr=log) as process:
             process.wait()
         report = _read(folder, process.returncode)
@@ -91,7 +92,7 @@ def _read(folder: Path, code: int) -> dict[str, Any]:
     print(*first["lines"][-40:], sep="\n", file=sys.stderr)
     raise CoreError(
         f"The script fails in a dry run, with exit code {first['code']}. Its last output is above. A dry run has no "
-        "device, and its large tensors hold no real numbers: use rt.device, and do not check their values."
+        "device, and its large tensors hold no real numbers: use rt.device, and check no values if CORE_DRY_RUN is set."
     )
 
 

@@ -25,6 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     trace = None if arguments.trace is None else _folder(arguments.trace)
     given = {name: getattr(arguments, name) for name in ("nodes", "rendezvous")}
     job = [word for name, value in given.items() if value is not None for word in (f"--{name}", value)]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler would log each start and stop
     with requesting(script, steps=steps, trace=trace) as folder:
         with on_ranks(["core._profile", str(folder)], arguments.flags, job) as process:
             code = process.wait()

@@ -34,6 +34,7 @@ class Ledger:
 
     Attributes:
         has_begun: Before this is set, tensors are taken to be the host's, as a dataset is.
+        is_in_backward: A backward has begun, and no forward since.
         is_stepping: What is made now is the optimizer's.
         vocabularies: The widths that make a tensor logits.
     """
@@ -41,7 +42,7 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._changes: list[tuple[_Entry, int]] = []
-        self.has_begun = self.is_stepping = False
+        self.has_begun = self.is_in_backward = self.is_stepping = False
         self.vocabularies: Collection[int] = ()
 
     def follow_resizing(self) -> None:
@@ -62,7 +63,7 @@ class Ledger:
     def _entry(self, tensor: Tensor, kind: str) -> _Entry:
         if (key := id(storage := tensor.untyped_storage())) not in self._entries:
             reference = weakref.ref(storage, lambda _: self._resize(self._entries.pop(key), 0))
-            self._entries[key] = _Entry(kind, 0, reference, kind == "activations" and _is_in_backward())
+            self._entries[key] = _Entry(kind, 0, reference, self.is_in_backward or compat.current_backward() != -1)
             self._resize(self._entries[key], storage.nbytes())
         return self._entries[key]
 
@@ -103,7 +104,3 @@ class Ledger:
         for kind, change in changes[: totals.index(max(totals))]:
             parts[kind] += change
         return parts
-
-
-def _is_in_backward() -> bool:
-    return compat.current_backward() != -1

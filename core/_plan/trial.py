@@ -26,6 +26,7 @@ from core._distributed.shards import gradients_of
 from core._model.plans import resolve_plans
 from core._plan.ledger import HOST, Ledger
 from core._plan.skipping import Skipping
+from core._utils import compat
 from core._utils.events import FetchedBatch
 from core._utils.trees import flatten
 
@@ -103,14 +104,17 @@ class Trial:
 
     def _on_batch(self, batch: FetchedBatch) -> None:
         self._begin()
+        self._ledger.is_in_backward = False
         self._fetched = sum(batch.sizes)
 
     def _on_call(self, module: nn.Module, inputs: Any) -> None:
         self._begin()
-        if self._rows is None and torch.is_grad_enabled():
+        self._ledger.is_in_backward = False
+        if self._rows is None and compat.current_backward() == -1 and torch.is_grad_enabled():
             self._rows = next((len(each) for each in flatten(inputs) if isinstance(each, Tensor) and each.dim()), None)
 
     def _on_backward(self, *_: object) -> None:
+        self._ledger.is_in_backward = True
         by_hand = (self._rows or 0) * self._parts.groups.data.world_size
         self._samples += by_hand if self._fetched is None else self._fetched
         self._rows, self._fetched = None, None if self._fetched is None else 0
@@ -134,7 +138,7 @@ class Trial:
         if not self._samples:  # the script has called `loss.backward()`
             self._on_backward()
         self._steps += 1
-        self._found, self._samples = self._summary(), 0
+        self._found, self._samples, self._ledger.is_in_backward = self._summary(), 0, False
         # The second step has the optimizer's state. Only a third shows all of several, or the final buckets of `ddp`.
         if self._steps == (2 if len(self._optimizers) == 1 and self._strategy.shards_models else 3):
             self.end()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -206,5 +205,4 @@ def _to_its_end(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     run_script(Path(sys.argv[1]), Profiled, functools.partial(Profiler, Path(sys.argv[1])))

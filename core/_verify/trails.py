@@ -55,13 +55,15 @@ class Trail:
             if (place := (frame.f_code, frame.f_lineno)) not in self._seen and sys.gettrace() == self._enter:
                 self._seen.add(place)
                 self._loops.setdefault(frame.f_code, set()).update(_loops_around(*place))
-                if frame.f_trace is None:
-                    frame.f_trace = self._enter(frame, "call", None)
+                follower: Any = frame.f_trace or self._follower(frame)
+                frame.f_trace = follower
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if (loops := self._loops.get(frame.f_code)) is None:
-            return None
-        last, is_raising = frame.f_lineno, False
+        return self._follower(frame) if frame.f_code in self._loops else None
+
+    def _follower(self, frame: FrameType) -> Any:
+        """Make the trace function of one frame, which notes where it leaves a loop other than by an exception."""
+        loops, last, is_raising = self._loops[frame.f_code], frame.f_lineno, False
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
             nonlocal last, is_raising

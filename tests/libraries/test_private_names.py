@@ -17,6 +17,12 @@ def test_tensor_plan_and_unsplittable_classes():
     assert compat.unsplittable_classes(model) == {"LlamaDecoderLayer"}
 
 
+def test_expert_plan():
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, num_key_value_heads=2))
+    assert any("experts" in path for path in compat.expert_plan(model))
+    assert not any("experts" in path for path in compat.expert_plan(llama()))
+
+
 def test_has_added_adapter():
     model = llama()
     assert not compat.has_added_adapter(model)

@@ -65,6 +65,38 @@ def test_is_collective():
     assert not compat.is_collective(torch.ops.aten.gather.default)
 
 
+def test_what_a_dry_run_asks_about_operators():
+    from torch._subclasses import FakeTensorMode
+
+    aten = torch.ops.aten
+    assert [compat.returns_nothing(each) for each in (aten._foreach_mul_.Scalar, aten.mul_.Scalar)] == [True, False]
+    assert compat.run_composite(aten.clone.default, torch.ones(2)).tolist() == [1, 1]
+    with FakeTensorMode():
+        assert compat.is_faking()
+    assert not compat.is_faking()
+
+
+def test_places_that_wait():
+    names = {name for owner, name in compat.places_that_wait() if callable(getattr(owner, name))}
+    assert {"allreduce", "broadcast", "barrier", "wait_tensor"} <= names
+
+
+def test_a_wrapper_subclass():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            return "intercepted"
+
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    hollow = builtin.make_wrapper(Hollow, (2, 3), (1, 2), torch.ones(1).double())
+    assert hollow.stride() == "intercepted"
+    with builtin.without_subclasses():
+        assert (hollow.shape, hollow.stride(), hollow.dtype) == ((2, 3), (1, 2), torch.float64)
+
+
 def test_base_of():
     assert compat.base_of((x := torch.ones(2, 2))[0][:1]) is x
     assert compat.base_of(x) is None
@@ -97,7 +129,7 @@ def test_multiply_each():
 def test_a_modules_own_tensors():
     (norm := nn.BatchNorm1d(1)).register_buffer("cache", torch.ones(1), persistent=False)
     norm.child = nn.BatchNorm1d(1)
-    assert dict(compat.own_parameters(norm)) == dict(norm.named_parameters(recurse=False))
+    assert compat.own_parameters(norm) == builtin.own_parameters(norm) == dict(norm.named_parameters(recurse=False))
     assert dict(compat.own_buffers(norm)) == dict(norm.named_buffers(recurse=False))
     assert list(compat.non_persistent_buffers(norm)) == ["cache"]
 

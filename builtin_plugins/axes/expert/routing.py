@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import core
 from builtin_plugins import compat
 from builtin_plugins.axes.expert.choices import Choices
+from builtin_plugins.dry_runs import is_dry_run
 from builtin_plugins.splits.calls import Call
 from builtin_plugins.splits.cuts import scaled, traced, with_gradient
 from builtin_plugins.splits.split import recut
@@ -138,7 +139,7 @@ class Experts:
         With the same made-up weights for every expert, the call as it was made has to equal that on this rank's rows.
         The rows go in two halves, since a rank will see other tokens together than the call has.
         """
-        rows, problem = choices.rows(), "it gives another result when it gets each choice alone, with other numbers"
+        rows, problem = choices.rows(), ""
         rows[choices.at] = rows[choices.at].clamp(0, self._count - 1) % self._own
         unweighed = [torch.ones_like(each) if at == choices.weights_at() else each for at, each in enumerate(rows)]
         weights = list(map(_made_up, weights))
@@ -153,11 +154,12 @@ class Experts:
                     with self._holding([each.expand(self._own, *each.shape[1:]) for each in weights], counters):
                         found = choices.combine(torch.cat(list(map(choices.run, halves))), weighs)
                 except (IndexError, RuntimeError, TypeError, ValueError) as error:
-                    problem = f"it fails on a part of its weights: {error}"
+                    problem = problem or f"it fails on a part of its weights: {error}"
                     continue
-                if found.shape == expected.shape and _are_close(found, expected):
+                if found.shape == expected.shape and (is_dry_run() or _are_close(found, expected)):
                     self._counters, self._weighs, self._is_checked = counters, weighs, True
                     return
+                problem = "it gives another result when it gets each choice alone, and its experts have other numbers"
         raise self._refusal(problem)
 
     def _guesses(self, choices: Choices) -> Iterator[dict[str, int]]:
