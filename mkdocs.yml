@@ -19,7 +19,9 @@ nav:
       - clusters.md
       - accelerators.md
       - choosing.md
+      - plan.md
       - verify.md
+      - profile.md
       - checking.md
       - troubleshooting.md
   - Plugins:

@@ -25,6 +25,7 @@ from core._plan.ledger import Ledger
 from core._plan.search import Found, Layout, Search, divisors, ranked
 from core._plan.skipping import Skipping
 from core._plan.trial import Trial
+from core._utils import checksums
 from core._utils.processes import die_with_parent
 from core._watch.runtime import Watched, Watcher, run_script
 
@@ -121,6 +122,13 @@ class Planned(Watched):
             self._watcher.trial.survey(new, options.get("plan"), self._watcher.sizes)
         return super().prepare(*objects, **options)
 
+    def backward(self, loss: torch.Tensor, count: Any = None, **kwargs: Any) -> None:
+        self._watcher.trial.is_in_backward = True
+        try:
+            super().backward(loss, count, **kwargs)
+        finally:
+            self._watcher.trial.is_in_backward = False
+
     def load(self, path: Any, state: Any, **options: Any) -> bool:
         """Read nothing. A model from the meta device may be waiting for its values."""
         if options.get("missing_ok"):
@@ -134,6 +142,7 @@ class Planned(Watched):
 def main(folder: Path) -> None:
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     torch.compiler.set_stance("force_eager")
+    checksums.LONGEST = 2**16
     planner = Planner(folder)
     planner.ledger.follow_resizing()
     with planner.skipping:

@@ -47,6 +47,7 @@ class Trial:
         self._weights = 0
         self._axes: dict[str, dict[str, Any]] = {}
         self._found: dict[str, Any] | None = None
+        self.is_in_backward = False
 
     def attach(self, parts: Parts, hooks: ExitStack) -> None:
         self._parts, self._strategy, self._hooks = parts, parts.comm.strategy, hooks
@@ -108,9 +109,11 @@ class Trial:
         self._fetched = sum(batch.sizes)
 
     def _on_call(self, module: nn.Module, inputs: Any) -> None:
+        if self.is_in_backward or compat.current_backward() != -1:  # it is a recomputed block, or the strategy's module
+            return
         self._begin()
         self._ledger.is_in_backward = False
-        if self._rows is None and compat.current_backward() == -1 and torch.is_grad_enabled():
+        if self._rows is None and torch.is_grad_enabled():
             self._rows = next((len(each) for each in flatten(inputs) if isinstance(each, Tensor) and each.dim()), None)
 
     def _on_backward(self, *_: object) -> None:
