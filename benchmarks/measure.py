@@ -106,7 +106,6 @@ def record(case: str, samples: Mapping[str, list[float]], unit: str = "s") -> No
 
 def handed_over(step: Callable[[], object]) -> list[tuple[str, int, bool]]:
     """Run a step. For each tensor given to a collective, list the operator, the bytes, and if it has floats."""
-    import torch
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
 

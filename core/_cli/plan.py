@@ -30,10 +30,10 @@ _UNSEEN = (
     "Large operators did not run, so a branch on their values, and the length of a generated text, may be other ones.",
     "Only the first batches were read. Later ones may be longer, and experts are taken to get equally many tokens.",
     "These are the tensors of the CPU's kernels, uncompiled. On a GPU leave room for CUDA's context, its allocator's "
-    "cache and NCCL's buffers, and for one more copy of a rank's weights in the step of a foreach optimizer.",
+    "cache and NCCL's buffers, and without sharding for one more copy of the weights in the optimizer's step.",
 )
 _CURES = {
-    "weights": "Use more devices, --offload, or bf16-true for a model that is frozen.",
+    "weights": "Use more devices, --offload, bf16-true for a frozen model, or --recompute, which frees cast weights.",
     "gradients": "Use more devices or --offload, or train fewer weights, as LoRA does.",
     "optimizer": "Use more devices, --offload, or an optimizer with less state.",
     "activations": "Use a smaller batch_size with accumulation, --recompute, a context axis, or bf16-mixed.",
@@ -144,7 +144,8 @@ def _print(
     printer.line(f"One device of {where}" + (f", with {in_units(memory)} each" if memory else "") + "\n")
     rows = []
     for each in candidates:
-        sent = ", ".join(f"{axis} {in_units(size)}" for axis, size in each["exchanged_by_axis"].items())
+        parts = [item for item in each["exchanged_by_axis"].items() if item[1] * 10_000 > each["exchanged_bytes"]]
+        sent = ", ".join(f"{axis} {in_units(size)}" for axis, size in parts)
         cells = [_name(each), in_units(each["peak_bytes"]), "yes" if each["fits"] else "no", str(each["global_batch"])]
         cells += [f"{each['flops']:.3g}", in_units(each["exchanged_between_machines"]), sent or "nothing"]
         rows.append((cells, "" if each["fits"] else RED))

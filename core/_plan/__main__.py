@@ -142,7 +142,7 @@ class Planned(Watched):
 def main(folder: Path) -> None:
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     torch.compiler.set_stance("force_eager")
-    checksums.LONGEST = 2**16
+    checksums.LONGEST = 1024
     planner = Planner(folder)
     planner.ledger.follow_resizing()
     with planner.skipping:

@@ -81,11 +81,13 @@ class Ledger:
         for result in results:
             if result.layout is torch.strided and not any(result is each for each in operands):
                 is_logits = result.dim() > 1 and any(size in self.vocabularies for size in result.shape[1:])
-                self._entry(result, "optimizer" if self.is_stepping else "logits" if is_logits else "activations")
-        if kind := _KIND_BY_OPERATOR.get(operator):
+                is_cast = operator == "_to_copy" and isinstance(operands[0], nn.Parameter)
+                kind = "weights" if is_cast else "logits" if is_logits else "activations"
+                self._entry(result, "optimizer" if self.is_stepping else kind)
+        if operator in _KIND_BY_OPERATOR:
             entries = (self._entries.get(id(each.untyped_storage())) for each in operands)
             for entry in (each for each in entries if each and each.kind != HOST):
-                entry.kind = kind
+                entry.kind = _KIND_BY_OPERATOR[operator]
 
     def settle(self) -> None:
         """At a step, take what the backward has made and kept for gradients, as the buckets of `ddp` are."""

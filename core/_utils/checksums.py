@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # How many numbers are widened to int64 at a time. Small chunks take less memory; a device prefers few kernels.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**20
 INTERVAL = 256
-# The most numbers that a checksum reads. Only `core plan` sets it, since its large tensors hold no real ones.
+# A tensor with more numbers has the checksum 0. Only `core plan` sets this, since its large tensors hold no real ones.
 LONGEST: int | None = None
 
 
@@ -30,9 +30,11 @@ def is_due(step: int) -> bool:
 @torch.no_grad()
 def checksum(tensor: Tensor) -> Tensor:
     """Sum a tensor's bits on its device. Integers add up alike in any order, and so on any hardware."""
+    if LONGEST and tensor.numel() > LONGEST:
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
     flat = tensor.detach().to_dense().resolve_conj().contiguous().reshape(-1)
     bits = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-    bits = bits.view(_INTEGERS[bits.element_size()])[:LONGEST]
+    bits = bits.view(_INTEGERS[bits.element_size()])
     total = bits.new_zeros((), dtype=torch.int64)
     size = _CPU_CHUNK if bits.is_cpu else _DEVICE_CHUNK
     # Each place has an odd factor of its own, so that one change, or a swap, cannot cancel out.

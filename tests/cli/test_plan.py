@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+import torch
 from support import ROOT, finish, run, start, write
 from transformer import Transformer
 
@@ -74,6 +75,14 @@ def test_each_axis_exchanges_and_offload_leaves_the_shards_out():
     [plain], [offloaded] = (plan(*offload, *words)["candidates"] for offload in ((), ["--offload"]))
     assert {"expert", "context", "tensor", "shard+context", "shard+expert+context"} <= set(plain["exchanged_by_axis"])
     assert offloaded["peak_parts"]["optimizer"] < 1000 < plain["peak_parts"]["optimizer"]
+
+
+def test_with_recompute_a_rank_keeps_no_cast_copy_of_the_whole_model():
+    words = "--mesh", "shard=64", "--precision", "bf16-mixed", SCRIPT, "width=1024", "depth=24"
+    [plain], [recomputed] = (plan(*flags, *words)["candidates"] for flags in ((), ["--recompute"]))
+    with torch.device("meta"):
+        cast = 2 * sum(each.numel() for each in Transformer(1024, 4, 24).parameters())
+    assert recomputed["peak_bytes"] < cast / 2 < plain["peak_parts"]["weights"]
 
 
 LLAMA = """

@@ -213,7 +213,10 @@ def test_a_mesh_may_be_typed_in_any_usual_way():
         ({"mesh": "shard=2,tensor=2"}, r"needs 4 device.*this run has 1.*core run --devices 4"),
         ({"mesh": "shard=2,tensor=2", "devices": 6}, "multiply to 6: shard=3,tensor=2 or shard=2,tensor=3"),
         ({"mesh": "shard=-1,tensor=4", "devices": 6}, "needs a multiple of 4.*tensor=6"),
-        ({"mesh": "tensor=2", "devices": 2, "strategy": "ddp"}, "'ddp' cannot be used: it cannot serve the mesh's tensor axis"),
+        (
+            {"mesh": "tensor=2", "devices": 2, "strategy": "ddp"},
+            "'ddp' cannot be used: it cannot serve the mesh's tensor axis",
+        ),
     ],
 )
 def test_a_mesh_that_cannot_be_had_is_refused_with_the_cure(settings, message):

@@ -139,6 +139,7 @@ class Block:
         for tensor in (recorded := compat.tensors_with_gradients(output) if torch.is_grad_enabled() else ()):
             tensor.register_hook(self._begin_backward)
         output = compat.end_forward(self.module, output)
+        torch.clear_autocast_cache()  # it would keep a cast copy of every block's whole weights until the model returns
         if self._depth:  # a method that has called its own model needs the weights afterwards too
             self.module.unshard()
         elif self._is_gathered() and compat.current_backward() == -1:

@@ -192,8 +192,34 @@ def _run_by_mesh(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for mesh in dict.fromkeys(meshes):
         chosen = [at for at, each in enumerate(meshes) if each == mesh]
         ours = [[each[at] for at in chosen] if isinstance(each, list) and each else gathered(each) for each in args]
-        results |= dict(zip(chosen, operator(*ours, **kwargs) or (), strict=False))
+        run = functools.partial(_run_on_parts, operator) if _is_local(operator, ours) else operator
+        results |= dict(zip(chosen, run(*ours, **kwargs) or (), strict=False))
     return [results[at] for at in sorted(results)] or None
+
+
+def _is_local(operator: Any, args: Sequence[Any]) -> bool:
+    """Say whether an operator on lists works number by number, on DTensors that are laid out alike."""
+    single = getattr(torch.ops.aten, operator.__name__.partition(".")[0].removeprefix("_foreach_"), None)
+    if not single or not any(torch.Tag.pointwise in getattr(single, each).tags for each in single.overloads()):
+        return False
+    lists = [each for each in args if isinstance(each, list) and each and isinstance(each[0], Tensor)]
+    return all(
+        all(isinstance(each, DTensor) for each in row)
+        and len({(each.device_mesh, each.placements, each.shape) for each in row}) == 1
+        and not any(each.is_partial() for each in row[0].placements)
+        for row in zip(*lists, strict=False)
+    )
+
+
+def _run_on_parts(operator: Any, *args: Any, **kwargs: Any) -> list[DTensor]:
+    """Run such an operator without DTensor, which works out every tensor's layout anew whenever a scalar changes."""
+    parts = operator(
+        *[list(map(compat.local_tensor, each)) if isinstance(each, list) else each for each in args], **kwargs
+    )
+    return [
+        DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        for part, like in zip(parts or (), args[0], strict=False)
+    ]
 
 
 def _write_back(written: Tensor) -> None:
