@@ -17,6 +17,8 @@ width, tokens, delay = int(given.get("width", 16)), int(given.get("tokens", 8)),
 
 
 def pause(where):
+    if delay == "stalls" and where == "script" and rt.global_rank == 1 and step % 3 == 0:
+        time.sleep(0.5)
     if delay == where and rt.global_rank in (int(each) for each in given.get("ranks", "1").split(",")):
         time.sleep(0.1)
 

@@ -23,7 +23,7 @@ class Pet(OnePerMachine):
         variables.require(rank := variables.first(_RANK, "RANK") or _RANK, address, because=_SIZE)
         super().__init__(accelerator, *variables.rank(rank, _SIZE))
         self.job_id = variables.text("PET_RDZV_ID") or ""
-        self.main_address = (variables.text(address) or "").strip("[]")
+        self.main_address = variables.address(address) or ""
         self.main_port = variables.number(port, 1, 65535) if variables.text(port) else 29500
         self._asked = variables.text(_PROCESSES) or ""
 

@@ -51,9 +51,9 @@ class Variables:
     def port(self) -> int | None:
         return self.number("MASTER_PORT", 1, 65535) if self.text("MASTER_PORT") else None
 
-    def address(self) -> str | None:
-        if (text := self.text("MASTER_ADDR") or "").count(":") == 1 or "]:" in text:
+    def address(self, name: str = "MASTER_ADDR") -> str | None:
+        if (text := self.text(name) or "").count(":") == 1 or "]:" in text:
             raise core.CoreError(
-                f"MASTER_ADDR={text!r} is not valid. Give the host alone, and its port in MASTER_PORT."
+                f"{name}={text!r} is not valid. Give the host alone, and its port in {name.replace('ADDR', 'PORT')}."
             )
         return text.strip("[]") or None

@@ -44,6 +44,8 @@ _CURES = {
 def main(arguments: argparse.Namespace) -> int:
     script, config = script_of(arguments), resolve(arguments.flags, os.environ)
     memory = None if arguments.memory is None else parse_size(arguments.memory, "--memory", "80GB or 24GiB")
+    if memory and str(arguments.memory).strip().replace(".", "").isdecimal() and memory < 10**6:
+        raise UsageError(f"--memory {arguments.memory} has no unit. Give a size such as 80GB or 24GiB.")
     if not 1 <= (nodes := arguments.nodes) <= MOST_RANKS // (config.device_count or 1):
         raise UsageError(f"--nodes {nodes} is not valid. Give 1 or more, for at most {MOST_RANKS} devices in all.")
     settings = {name: value for name in FLAG_SETTINGS if (value := getattr(config, name)) != getattr(Config(), name)}
@@ -109,9 +111,10 @@ def _notes(report: Mapping[str, Any]) -> list[str]:
             f"This layout has a global batch of {best['global_batch']}, and the script has {report['global_batch']} "
             "if each device reads its own. To keep that, accumulate over more batches."
         )
-    if best["steps"] == 1:
+    if best["steps"] < 2:
         notes.append(
-            "The script made one step. A second one would hold the optimizer's state and the activations at once."
+            f"An optimizer made {'only one' if best['steps'] else 'no'} step in the dry run, so the real peak may be "
+            "higher. It comes when the optimizer's state and the activations are held at once."
         )
     for failure in report["failures"]:
         notes.append(

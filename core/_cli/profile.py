@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,8 @@ def main(arguments: argparse.Namespace) -> int:
     with requesting(script, steps=steps, trace=trace) as folder:
         with on_ranks(["core._profile", str(folder)], arguments.flags, job) as process:
             code = process.wait()
+        for file in folder.glob("rank-*.json") if trace else ():
+            shutil.move(file, os.path.join(str(trace), file.name))
         if code or ((folder / "elsewhere").exists() and not (folder / "report").exists()):
             return int(code)  # the failure has been reported, or rank 0 is on another machine
         if not (folder / "report").exists():
@@ -62,7 +65,7 @@ def _print(printer: Printer, report: Mapping[str, Any], trace: str | None) -> No
         cells = [str(each["rank"]), *(f"{each[name] * 1000:.1f} ms" for name in _LETTERS)]
         cells += ["unknown" if each["peak_bytes"] is None else in_units(each["peak_bytes"]), bar]
         rows.append((cells, RED if each["rank"] == report["slowest"] else ""))
-    printer.line(f"The median of {report['steps']} step(s)\n")
+    printer.line(f"The mean of {report['steps']} step(s)\n")
     printer.table(["RANK", "DATA", "COMPUTE", "WAITING", "PEAK MEMORY", "A STEP"], rows)
     printer.line(f"\n{report['likely_cause']}")
     if trace and os.path.exists(os.path.join(trace, "rank-0.json")):

@@ -94,7 +94,9 @@ def _read(reports: Iterable[Row]) -> tuple[Row | None, list[Row], Row | None]:
 
 def _failure(channel: Channel, code: int, reference_code: int | None, done: int, steps: int) -> Row | None:
     if code:
-        cause = "The script fails with these settings. Its error is above."
+        cause = (
+            "The script fails, with the error above. Try it with --devices 1, to see whether the layout is the cause."
+        )
     elif reference_code:
         print(*(channel.folder / "log").read_text(errors="replace").splitlines()[-30:], sep="\n", file=sys.stderr)
         cause = (

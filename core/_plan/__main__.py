@@ -27,6 +27,7 @@ from core._plan.skipping import Skipping
 from core._plan.trial import Trial
 from core._utils import checksums
 from core._utils.processes import die_with_parent
+from core._watch.files import Diversion
 from core._watch.runtime import Watched, Watcher, run_script
 
 _DRY = "dry"  # the plugin that pretends the devices
@@ -42,7 +43,6 @@ class _Forked(BaseException):
 class Planner(Watcher):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.diversion.begin()  # nothing that a dry run has computed may reach a file
         self.ledger = Ledger()
         self.skipping = Skipping(self.ledger)
         self.trial: Trial | None = None
@@ -123,11 +123,11 @@ class Planned(Watched):
         return super().prepare(*objects, **options)
 
     def backward(self, loss: torch.Tensor, count: Any = None, **kwargs: Any) -> None:
-        self._watcher.trial.is_in_backward = True
+        self._watcher.ledger.is_in_call_of_backward = True
         try:
             super().backward(loss, count, **kwargs)
         finally:
-            self._watcher.trial.is_in_backward = False
+            self._watcher.ledger.is_in_call_of_backward = False
 
     def load(self, path: Any, state: Any, **options: Any) -> bool:
         """Read nothing. A model from the meta device may be waiting for its values."""
@@ -145,8 +145,10 @@ def main(folder: Path) -> None:
     checksums.LONGEST = 1024
     planner = Planner(folder)
     planner.ledger.follow_resizing()
+    diversion = Diversion(folder, "files", writes=False)
+    diversion.has_begun = True  # nothing that a dry run has computed may reach a file
     with planner.skipping:
-        run_script(folder, Planned, lambda: planner)
+        run_script(folder, Planned, lambda: planner, diversion)
 
 
 if __name__ == "__main__":

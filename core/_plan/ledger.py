@@ -35,6 +35,7 @@ class Ledger:
     Attributes:
         has_begun: Before this is set, tensors are taken to be the host's, as a dataset is.
         is_in_backward: A backward has begun, and no forward since.
+        is_in_call_of_backward: `rt.backward` is running. What it makes outside autograd is for averaging.
         is_stepping: What is made now is the optimizer's.
         vocabularies: The widths that make a tensor logits.
     """
@@ -42,7 +43,7 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._changes: list[tuple[_Entry, int]] = []
-        self.has_begun = self.is_in_backward = self.is_stepping = False
+        self.has_begun = self.is_in_backward = self.is_in_call_of_backward = self.is_stepping = False
         self.vocabularies: Collection[int] = ()
 
     def follow_resizing(self) -> None:
@@ -83,6 +84,7 @@ class Ledger:
                 is_logits = result.dim() > 1 and any(size in self.vocabularies for size in result.shape[1:])
                 is_cast = operator == "_to_copy" and isinstance(operands[0], nn.Parameter)
                 kind = "weights" if is_cast else "logits" if is_logits else "activations"
+                kind = "gradients" if self.is_in_call_of_backward and compat.current_backward() == -1 else kind
                 self._entry(result, "optimizer" if self.is_stepping else kind)
         if operator in _KIND_BY_OPERATOR:
             entries = (self._entries.get(id(each.untyped_storage())) for each in operands)

@@ -30,6 +30,8 @@ from core._utils import compat
 from core._utils.events import FetchedBatch
 from core._utils.trees import flatten
 
+_MOST_STEPS = 16  # in which a trial waits for an optimizer that steps less often
+
 
 class Trial:
     """Writes what it finds to `path`, and ends the process.
@@ -39,7 +41,8 @@ class Trial:
 
     def __init__(self, path: Path, ledger: Ledger, skipping: Skipping) -> None:
         self._path, self._ledger, self._skipping = path, ledger, skipping
-        self._optimizers: list[Optimizer] = []
+        self._optimizers: dict[Optimizer, int] = {}  # how often each has stepped
+        self._first: Optimizer | None = None
         self._steps, self._samples, self._resident = 0, 0, 0
         self._before: tuple[int, Counter[tuple[int, ...]]] = (0, Counter())
         self._fetched: int | None = None  # the size of the global batch that a loader has handed out
@@ -47,7 +50,6 @@ class Trial:
         self._weights = 0
         self._axes: dict[str, dict[str, Any]] = {}
         self._found: dict[str, Any] | None = None
-        self.is_in_backward = False
 
     def attach(self, parts: Parts, hooks: ExitStack) -> None:
         self._parts, self._strategy, self._hooks = parts, parts.comm.strategy, hooks
@@ -109,7 +111,8 @@ class Trial:
         self._fetched = sum(batch.sizes)
 
     def _on_call(self, module: nn.Module, inputs: Any) -> None:
-        if self.is_in_backward or compat.current_backward() != -1:  # it is a recomputed block, or the strategy's module
+        # In a backward it is a recomputed block, or a module of the strategy's.
+        if self._ledger.is_in_call_of_backward or compat.current_backward() != -1:
             return
         self._begin()
         self._ledger.is_in_backward = False
@@ -123,6 +126,7 @@ class Trial:
         self._rows, self._fetched = None, None if self._fetched is None else 0
 
     def _watch(self, optimizer: Optimizer) -> None:
+        self._optimizers.setdefault(optimizer, 0)
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_update))
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -135,15 +139,17 @@ class Trial:
         self._ledger.is_stepping = False
         self._mark_state()
         self._resident = max(self._resident, self._ledger.held())
-        self._optimizers += [] if optimizer in self._optimizers else [optimizer]
-        if optimizer is not self._optimizers[0]:
+        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+        self._first = self._first or optimizer
+        if optimizer is not self._first:
             return
         if not self._samples:  # the script has called `loss.backward()`
             self._on_backward()
         self._steps += 1
         self._found, self._samples, self._ledger.is_in_backward = self._summary(), 0, False
-        # The second step has the optimizer's state. Only a third shows all of several, or the final buckets of `ddp`.
-        if self._steps == (2 if len(self._optimizers) == 1 and self._strategy.shards_models else 3):
+        # An optimizer's second step has its state. Only a third shows the final buckets of `ddp`.
+        has_all = min(self._optimizers.values()) >= 2 and (self._steps >= 3 or self._strategy.shards_models)
+        if has_all or self._steps == _MOST_STEPS:
             self.end()
 
     def _summary(self) -> dict[str, Any]:
@@ -167,7 +173,7 @@ class Trial:
             "exchanged_by_axis": {name: round(size) for name, size in by_axis.items()},
             "exchanged_between_machines": round(between),
             "global_batch": self._samples,
-            "steps": self._steps,
+            "steps": min(self._optimizers.values()),
             "resident": self._resident,
             "weights": self._weights,
             "axes": {name: facts for name, facts in self._axes.items() if facts["is_used"]},

@@ -24,6 +24,7 @@ from core._profile import causes
 from core._profile.clock import BACKWARD, DATA, EXCHANGE, FORWARD, SCRIPT, STEP, WAITING, Clock
 from core._profile.links import time_links
 from core._utils import compat
+from core._watch.files import Diversion
 from core._watch.runtime import Watched, Watcher, run_script
 
 WARM_UP = 2  # steps that compile, fill caches and compare the ranks. On the CPU they give the memory
@@ -147,7 +148,7 @@ class Profiler(Watcher):
         self._has_reported, comm, strategy = True, self.parts.comm, self._strategy
         if len(self._steps) < WARM_UP:
             self._end_warm_up()
-        self._stop_profile(Path(self.request["trace"], f"rank-{comm.rank}.json") if self.clock.marks else None)
+        self._stop_profile(self.folder / f"rank-{comm.rank}.json" if self.clock.marks else None)
         peak = strategy.accelerator.memory_stats(strategy.device).get("peak", self._peak or None)
         steps = self._steps[min(WARM_UP, len(self._steps) - 1) :]
         ranks, peaks = zip(*gather_objects(comm, (steps, peak)), strict=True)
@@ -168,6 +169,8 @@ class Profiler(Watcher):
             for rank, (own, peak) in enumerate(zip(ranks, peaks, strict=True))
         ]
         report = {"ranks": rows, "slowest": slowest, "likely_cause": cause, "steps": len(steps)}
+        if len(self._steps) <= WARM_UP:
+            report["likely_cause"] = f"The script ended while it warmed up, so take this as a guide only. {cause}"
         (self.folder / ("report" if comm.rank == 0 else "elsewhere")).write_text(json.dumps(report))
 
 
@@ -205,4 +208,5 @@ def _to_its_end(collective: Callable[..., Any]) -> Callable[..., Any]:
 
 
 if __name__ == "__main__":
-    run_script(Path(sys.argv[1]), Profiled, functools.partial(Profiler, Path(sys.argv[1])))
+    _command = Path(sys.argv[1])
+    run_script(_command, Profiled, functools.partial(Profiler, _command), Diversion(_command, "files", writes=False))

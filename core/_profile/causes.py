@@ -13,6 +13,8 @@ Step = Mapping[str, float]  # seconds by phase
 COMPUTE = (FORWARD, BACKWARD, STEP, SCRIPT)
 # A rank is slow in a phase if, in nearly every step, it needs more than the others by all of these.
 _FACTOR, _SECONDS, _SHARE_OF_STEP, _SHARE_OF_STEPS = 1.5, 0.015, 0.15, 0.8
+# It is slow too if it stalls for this many seconds more than once, and that takes a third of the time.
+_STALL = 0.2
 
 _LOADER = "Give the DataLoader more num_workers, keep the data on a local disk, or prepare the samples in advance."
 _LINK = "Check its network card and cable, and which interface it uses; or leave its machine out."
@@ -25,19 +27,24 @@ _OF_COMPUTE = {
 
 
 def seconds_in(steps: Sequence[Step], *phases: str) -> float:
-    return statistics.median(sum(step.get(phase, 0) for phase in phases) for step in steps)
+    return statistics.fmean(sum(step.get(phase, 0) for phase in phases) for step in steps)
 
 
 def _excess(ranks: Sequence[Sequence[Step]], *phases: str) -> tuple[float, int]:
-    """Return by how many seconds one rank is steadily slower than the others in these phases, or 0, and that rank."""
-    rank = max(range(len(ranks)), key=lambda each: seconds_in(ranks[each], *phases))
-    delays = []
-    for steps in zip(*ranks, strict=False):
-        times = [sum(step.get(phase, 0) for phase in phases) for step in steps]
-        usual = statistics.median_low(times)
-        least = max((_FACTOR - 1) * usual, _SECONDS, _SHARE_OF_STEP * sum(steps[rank].values()))
-        delays.append(times[rank] - usual if times[rank] - usual >= least else 0)
-    return statistics.median(delays) if sum(map(bool, delays)) >= _SHARE_OF_STEPS * len(delays) else 0, rank
+    """Return by how many seconds one rank is slower in these phases of a mean step, or 0, and that rank."""
+    times = [[sum(step.get(phase, 0) for phase in phases) for step in steps] for steps in ranks]
+    usual = list(map(statistics.median_low, zip(*times, strict=False)))
+
+    def of(rank: int) -> float:
+        wholes, delays = [sum(step.values()) for step in ranks[rank]], []
+        for own, others, whole in zip(times[rank], usual, wholes, strict=False):
+            is_late = own - others >= max((_FACTOR - 1) * others, _SECONDS, _SHARE_OF_STEP * whole)
+            delays.append(own - others if is_late else 0)
+        stalls = [each for each in delays if each >= _STALL]
+        is_steady = sum(map(bool, delays)) >= _SHARE_OF_STEPS * len(delays)
+        return statistics.fmean(delays) if is_steady or (len(stalls) > 1 and sum(stalls) >= sum(wholes) / 3) else 0
+
+    return max((of(rank), rank) for rank in range(len(ranks)))
 
 
 def judge(
@@ -46,7 +53,7 @@ def judge(
     """Return the slow rank, if any, and the cause. `links` has the seconds of an exchange between two ranks."""
     (data, reader), (compute, worker) = _excess(ranks, DATA), _excess(ranks, *COMPUTE)
     if data and data >= compute:
-        return reader, f"Rank {reader} needs {data:.3g} s more than the others for its data in each step. {_LOADER}"
+        return reader, f"Rank {reader} needs {data:.3g} s more than the others for its data in a mean step. {_LOADER}"
     if compute:
         gaps = {
             each: seconds_in(ranks[worker], each) - min(seconds_in(steps, each) for steps in ranks) for each in COMPUTE
@@ -54,14 +61,14 @@ def judge(
         where, cure = _OF_COMPUTE[max(gaps, key=gaps.__getitem__)]
         return (
             worker,
-            f"Rank {worker} needs {compute:.3g} s more than the others to compute in each step, {where}. {cure}",
+            f"Rank {worker} needs {compute:.3g} s more than the others to compute in a mean step, {where}. {cure}",
         )
     # A rank that is slow to hand its tensors to the back end leaves the others waiting inside that.
     late, sender = _excess(ranks, EXCHANGE)
     if late and max(seconds_in(steps, WAITING) for steps in ranks) - seconds_in(ranks[sender], WAITING) > late / 2:
         return (
             sender,
-            f"Rank {sender}'s link is slow: all ranks are waiting {late:.3g} s for its exchanges in each step. {_LINK}",
+            f"Rank {sender}'s link is slow: all are waiting {late:.3g} s for its exchanges in a mean step. {_LINK}",
         )
     if (rank := _slow_end(links)) is not None:
         factor = min(seconds for pair, seconds in links.items() if rank in pair) / min(links.values())

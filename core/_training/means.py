@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -78,7 +78,8 @@ class WeightedMeans:
 
     def _find(self, nodes: Mapping[Any, bool], weight: float) -> list[_Mean]:
         """Find the means whose denominators can be read now, and arrange for the hidden ones to be noted."""
-        found = _divided_sums(nodes)
+        with compat.without_modes() if any(node.name() == "DivBackward0" for node in nodes) else nullcontext():
+            found = _divided_sums(nodes)
         for node in nodes:
             if (name := node.name()).startswith("NllLoss") and compat.reduction_of(node) == _MEAN:
                 if (labels := compat.saved_by(node, "target")) is None:  # in a checkpoint, only the gradient shows it

@@ -58,11 +58,14 @@ def _account(context: Context, error: BaseException) -> str:
         "in the forward" if "forward" in names else _PHASES["step"] if "step" in names else "in the script"
     )
     asked = re.search(r"allocate ([0-9.]+) (bytes|[KMG]iB)", str(error))
-    rest = sum(held.values()) - state + (float(asked[1]) * _UNITS[asked[2]] if asked else 0)
+    wanted = round(float(asked[1]) * _UNITS[asked[2]]) if asked else 0
+    rest = sum(held.values()) - state + wanted
     is_state = phase in (_PHASES["prepare"], _PHASES["load"], _PHASES["step"]) or state > rest
+    outsized = f"One tensor of {in_units(wanted)} is more than all that: check its shape. "
     return (
         f"Rank {comm.rank} {_BEGINNING} {phase}. It held "
         f"{', '.join(f'{in_units(each)} of {name}' for name, each in held.items())}. "
+        f"{outsized * (wanted > sum(held.values()))}"
         f"{_for_state(context) if is_state else _for_activations(context)} "
         "`core plan --memory SIZE SCRIPT` finds the layouts that fit."
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import pathlib
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -21,6 +22,9 @@ __all__ = ["TorchDispatchMode"]
 COMPILED_MODULE = "_orig_mod"
 # The same for `checkpoint_wrapper`, which keeps it out of the keys.
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+
+# In Python 3.10, pathlib keeps copies of the functions of `os` in this object.
+PATHLIB_COPIES = [each] if (each := getattr(pathlib, "_normal_accessor", None)) else []
 
 # What `iter` of a DataLoader gives.
 LoaderIterator = _BaseDataLoaderIter
@@ -153,16 +157,25 @@ def reduction_of(node: Any) -> int | None:
     return getattr(node, "_saved_reduction", None)
 
 
+# A context without dispatch modes. A mode would get a Python number that autograd has saved as that number, and fail.
+without_modes: Callable[[], Any] = _disable_current_modes
+_IS_ASKED = "core has hooked it"
+
+
 def saved_by(node: Any, name: str) -> Any:
     """Return what an operation saved for its backward, or `None` if hooks hold it, as those of checkpointing do.
 
-    To read such a tensor would run the forward again. torch tells of these hooks only by refusing a second pair.
+    To read such a tensor would run the forward again. Older versions of torch tell of these hooks only by refusing a
+    second pair, after which they no longer notice a write to that tensor. So a loss's own result is asked if it can be.
     """
     if name not in node.metadata:
         try:
-            if raw := getattr(node, f"_raw_saved_{name}", None):
-                raw.register_hooks(Tensor.detach, Tensor.detach)
-            node.metadata[name] = getattr(node, f"_saved_{name}")
+            raw = getattr(node, "_raw_saved_total_weight", None) or getattr(node, f"_raw_saved_{name}", None)
+            if raw and not hasattr(raw, "unpack_hook") and not node.metadata.get(_IS_ASKED):
+                raw.register_hooks(Tensor.detach, lambda saved: saved)
+                node.metadata[_IS_ASKED] = True
+            is_held = getattr(raw, "unpack_hook", None) is not None
+            node.metadata[name] = None if is_held else getattr(node, f"_saved_{name}")
         except RuntimeError:
             node.metadata[name] = None
     return node.metadata[name]

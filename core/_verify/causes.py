@@ -18,6 +18,10 @@ GATHER = (
     "The loss uses what rt.all_gather has collected without sync_grads, so no gradient flows back through it. Pass "
     "sync_grads=True; or, if that is meant, detach the tensor before you gather it."
 )
+NOT_FINITE = (
+    "This gradient is NaN or infinite in one process too, so there is nothing to compare. The fault is the script's or "
+    "its data's, and not the layout's. torch.autograd.set_detect_anomaly(True) finds the operation."
+)
 OTHER_MODEL = (
     "The script builds another model or optimizer on one process. Let neither depend on the ranks or the device."
 )

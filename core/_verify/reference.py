@@ -147,6 +147,9 @@ class Reference(Side):
             self._differ("parameters", None, causes.OTHER_MODEL)
         found = errors.relative(message["gradients"], ours)
         self._judge_gradients(step, found, parameters, names)
+        for name, gradient in zip(names, ours, strict=True):
+            if gradient is not None and not gradient.isfinite().all():
+                self._differ(name, None, causes.NOT_FINITE)
         for parameter, theirs in zip(parameters, message["gradients"], strict=True):
             if parameter.grad is not None and theirs is not None and not parameter.grad.is_sparse:
                 _take(parameter.grad, theirs)

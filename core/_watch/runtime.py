@@ -36,7 +36,6 @@ class Watcher:
     def __init__(self, folder: Path) -> None:
         self.folder, self.request = folder, request_in(folder)
         self.saved: dict[str, str] = {}  # where each path's checkpoint has gone
-        self.diversion = Diversion(folder / type(self).__name__, writes=self.saves)
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings that the Runtime gets in place of the script's."""
@@ -55,6 +54,7 @@ class Watcher:
 
 class Watched(Runtime):
     make_watcher: ClassVar[Callable[[], Watcher]]
+    diversion: ClassVar[Diversion]
     _of_thread = threading.local()  # ranks may be threads
 
     def __init__(self, **settings: Any) -> None:
@@ -67,7 +67,7 @@ class Watched(Runtime):
         result = super().prepare(*objects, **options)
         made = result if len(objects) > 1 else [result]
         if models := [each for each in made if isinstance(each, nn.Module)]:
-            self._watcher.diversion.cover(models, self.strategy)
+            self.diversion.cover(models, self.strategy)
         self._watcher.prepared(models, [each for each in made if isinstance(each, Loader)])
         return result
 
@@ -75,6 +75,7 @@ class Watched(Runtime):
         watcher = self._watcher
         folder = watcher.folder / f"{type(watcher).__name__}-{derive(os.fspath(path))}"
         watcher.saved[os.fspath(path)] = instead = self.broadcast(str(folder))
+        self.diversion.pretend(path)
         if watcher.saves:
             return super().save(instead, state, **options)
         (done := Future[None]()).set_result(None)
@@ -94,7 +95,7 @@ class Watched(Runtime):
             super()._close(clean)
 
 
-def run_script(folder: Path, runtime: type[Watched], make_watcher: Callable[[], Watcher]) -> None:
+def run_script(folder: Path, runtime: type[Watched], make_watcher: Callable[[], Watcher], diversion: Diversion) -> None:
     """Run the requested script, with `runtime` in place of `core.Runtime`."""
     made = threading.local()
 
@@ -107,7 +108,8 @@ def run_script(folder: Path, runtime: type[Watched], make_watcher: Callable[[], 
         with Own(**settings) as rt:  # as under torchrun, the ranks exist already
             return [function(rt, *arguments)]
 
-    Own.make_watcher = staticmethod(make_watcher)
+    Own.make_watcher, Own.diversion = staticmethod(make_watcher), diversion
+    diversion.install()
     vars(core).update(Runtime=Own, launch=launch)
     target, arguments, is_module = request_in(folder)["script"]
     del sys.path[0]  # the script puts its own folder there

@@ -122,6 +122,7 @@ def test_a_large_model_takes_little_memory_and_its_library_writes_nothing(tmp_pa
     ("words", "source", "code", "message"),
     [
         ("--memory lots", "", 2, "--memory lots is not valid. Give a size such as 80GB"),
+        ("--memory 80", "", 2, "--memory 80 has no unit"),
         ("--nodes 0", "", 2, "--nodes 0 is not valid"),
         pytest.param("", "import core\ncore.Runtime()", 1, "without a step of an optimizer", marks=slow),
         pytest.param("", "import core\ncore.Runtime()\n1 / 0", 1, "ZeroDivisionError", marks=slow),
@@ -130,3 +131,25 @@ def test_a_large_model_takes_little_memory_and_its_library_writes_nothing(tmp_pa
 )
 def test_what_cannot_be_planned_is_explained(tmp_path, words, source, code, message):
     assert message in run("core", "plan", *words.split(), write(tmp_path / "train.py", source), code=code).stderr
+
+
+CRITIC = """
+    import torch, core
+    with core.Runtime() as rt:
+        critic, generator = torch.nn.Linear(1024, 1), torch.nn.Linear(1024, 1024)
+        critic, generator, often, seldom = rt.prepare(
+            critic, generator, *(torch.optim.Adam(each.parameters()) for each in (critic, generator))
+        )
+        for step in range(1, 100):
+            for optimizer in (often, seldom) if step % 5 == 0 else (often,):
+                rt.backward(critic(generator(torch.ones(2, 1024)).requires_grad_()).mean())
+                rt.optimizer_step(optimizer)
+                often.zero_grad(), seldom.zero_grad()
+"""
+
+
+@slow
+def test_an_optimizer_that_steps_seldom_counts_and_averaging_is_no_activation(tmp_path):
+    [found] = plan("--mesh", "replicate=2", write(tmp_path / "train.py", CRITIC))["candidates"]
+    assert found["peak_parts"]["optimizer"] >= 2 * 4 * 1024**2
+    assert found["peak_parts"]["activations"] < 100_000

@@ -23,6 +23,7 @@ def profile(*words, **keywords):
         pytest.param("--mesh shard=3", "loader", "data", "for its data", marks=slow),
         pytest.param("--mesh tensor=2", "forward", "compute", "in the model's forward", marks=slow),
         pytest.param("--mesh context=2", "script", "compute", "in the script's own code", marks=slow),
+        pytest.param("--devices 2", "stalls", "compute", "in the script's own code", marks=slow),
         pytest.param("--devices 3", "wire", "waiting", "link is slow", marks=slow),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import ROOT, run
+from support import ROOT, run, write
 
 SCRIPT = ROOT / "tests" / "verified_loops.py"
 slow = pytest.mark.slow
@@ -59,6 +59,19 @@ def test_a_fault_is_named_rightly(loop, way, name, cause):
     difference = verify(loop, way, code=1)["first_difference"]
     assert difference["name"].startswith(name)
     assert cause in difference["likely_cause"]
+
+
+@slow
+def test_gradients_that_are_nan_in_both_runs_do_not_agree(tmp_path):
+    source = """
+        import torch, core
+        with core.Runtime() as rt:
+            model = torch.nn.Linear(2, 2)
+            model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters()))
+            rt.backward(model(torch.ones(2, 2)).mean() * torch.nan)
+            rt.optimizer_step(optimizer)
+    """
+    assert "infinite in one process too" in run("core", "verify", write(tmp_path / "nan.py", source), code=1).stdout
 
 
 @slow

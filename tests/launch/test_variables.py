@@ -177,6 +177,13 @@ def test_pods_without_a_place_to_meet_stop(monkeypatch):
         core.Runtime()
 
 
+def test_a_pods_address_with_a_port_stops(monkeypatch):
+    for name, value in {"NNODES": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1:1234"}.items():
+        monkeypatch.setenv(f"PET_{name}", value)
+    with pytest.raises(core.CoreError, match="Give the host alone, and its port in PET_MASTER_PORT"):
+        core.Runtime()
+
+
 def test_torchrun_may_show_each_rank_one_device(tmp_path):
     source = """
         import core

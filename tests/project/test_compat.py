@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 import sys
 from datetime import timedelta
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 import builtin_plugins.compat as builtin
 import plugins_cuda.compat as cuda
@@ -117,6 +119,17 @@ def test_saved_by():
         None,
     ]
     assert compat.saved_by(checkpoint(loss, x, y, use_reentrant=False).grad_fn, "total_weight") is None
+
+
+def test_without_modes():
+    with FlopCounterMode(display=False) as mode, compat.without_modes():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert not mode.get_total_flops()
+
+
+def test_pathlib_copies():
+    assert all(each.unlink is os.unlink for each in compat.PATHLIB_COPIES)
+    assert bool(compat.PATHLIB_COPIES) == (sys.version_info < (3, 11))
 
 
 def test_multiply_each():

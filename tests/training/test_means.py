@@ -7,6 +7,7 @@ from support import Ranks, adamw, assert_parity, assert_same, whole
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 import core
 
@@ -133,3 +134,23 @@ def test_a_transformers_model_that_is_given_labels_is_right_or_stopped(rt, compi
     else:
         reference(ids, labels=labels).loss.backward()
         assert_same(whole({0: model.lm_head.weight.grad}), {0: reference.lm_head.weight.grad}, atol=1e-6)
+
+
+@ranks.case()
+def test_a_loss_that_is_divided_by_a_number_runs_under_a_dispatch_mode(rt):
+    model, plain, (x, y) = rt.prepare(tagger()), tagger(), tagged(2).tensors
+    rt.prepare(adamw(model.parameters()))
+    with FlopCounterMode(display=False):
+        rt.backward(tokens(model, x, y) / 4)
+    (tokens(plain, x, y) / 4).backward()
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+
+@ranks.case()
+def test_labels_that_change_before_the_backward_stop_it_as_in_plain_pytorch(rt):
+    model, (x, y) = rt.prepare(tagger()), tagged(2).tensors
+    rt.prepare(adamw(model.parameters()))
+    loss = tokens(model, x, y)
+    y.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        rt.backward(loss)

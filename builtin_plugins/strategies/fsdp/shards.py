@@ -211,15 +211,16 @@ def _is_local(operator: Any, args: Sequence[Any]) -> bool:
     )
 
 
-def _run_on_parts(operator: Any, *args: Any, **kwargs: Any) -> list[DTensor]:
+def _run_on_parts(operator: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
     """Run such an operator without DTensor, which works out every tensor's layout anew whenever a scalar changes."""
     parts = operator(
         *[list(map(compat.local_tensor, each)) if isinstance(each, list) else each for each in args], **kwargs
     )
-    return [
-        DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        for part, like in zip(parts or (), args[0], strict=False)
-    ]
+    results = []
+    for part, like in zip(parts or (), args[0], strict=False):  # `from_local` would move an offloaded part
+        results.append(torch.empty_like(like, dtype=part.dtype))
+        compat.set_local_tensor(results[-1], part)
+    return results
 
 
 def _write_back(written: Tensor) -> None:
