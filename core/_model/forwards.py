@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -34,7 +35,8 @@ class WrappedForward(Generic[Owner]):
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The forward that the instance had, or else that of its present class, which sharding may have replaced."""
-        return self._inner or type(self.module).forward.__get__(self.module)
+        # After a graph break, torch.compile would look a bound method up by its name, and find this wrapper.
+        return self._inner or functools.partial(type(self.module).forward, self.module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WrappedForward[Owner]:
         return type(self)(copy.deepcopy(self.module, memo), copy.deepcopy(self._inner, memo), self.owner)

@@ -68,7 +68,8 @@ def test_a_fault_is_named_with_its_cause(fault, cause, precision):
     assert not result["agree"]
     assert cause in difference["likely_cause"]
     assert difference.keys() == {"step", "name", "error", "likely_cause"}
-    assert difference["step"] == 1 or fault == "token mean"  # the ranks may happen to have equally many tokens
+    # The ranks may happen to have equally many tokens, and half precision may hide two similar factors of the noise.
+    assert difference["step"] == 1 or fault == "token mean" or (fault, precision) == ("noise", "bf16-mixed")
 
 
 WRONG_KERNEL = """

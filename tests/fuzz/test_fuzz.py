@@ -5,7 +5,6 @@ Each time that a program is saved and loaded, it goes on with another strategy, 
 
 import collections
 import itertools
-import math
 import shutil
 
 import pytest
@@ -249,7 +248,7 @@ class Loops(RuleBasedStateMachine):
         for outcome in outcomes:
             try:
                 torch.testing.assert_close(outcome["weights"], reference.weights(), rtol=0, atol=1e-9, equal_nan=True)
-                assert not self.setup.scaled or math.log2(outcome["loss_scale"]) >= 16 - reference.overflows
+                assert not self.setup.scaled or outcome["loss_scale"] >= 2 ** (16 - reference.overflows)
             except AssertionError as error:
                 raise Difference(f"{error}\n{where}") from None
         return "programs that ended equal"

@@ -337,6 +337,19 @@ def test_compiled(rt, make, is_compiled):
     assert saved_bytes(compiled[0], x) < 8 * x.nbytes
 
 
+class Breaks(Block):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+def test_a_compiled_block_with_a_graph_break_evaluates(rt):
+    torch.compiler.reset()
+    model = rt.prepare(stack(Breaks)).eval()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(rt.unwrap(model), backend="eager")(X), model(X))
+
+
 @ranks.case(each=STRATEGIES)
 def test_ranks_match_one_process(rt):
     for plan in (None, "whole"):
