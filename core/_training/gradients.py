@@ -165,7 +165,7 @@ class Gradients:
         if may_wait or not self._lazy:
             ours = [is_clip, self.counter.is_local, len(self._means.unchecked), *local, *reached]
             if may_wait:
-                self.health.read_losses()
+                self.health.read_losses(leaves_this_step=self._lazy)
             health = self.health.numbers(is_step=not is_clip)
             rows = self._comm.gather_integers([*health, *self.changes.norms.values(), *ours])
             self.health.hear([row[: len(health)] for row in rows])

@@ -47,9 +47,13 @@ class Health:
         elif not _is_finite(loss) and weight:
             self._first_bad_step = self._step
 
-    def read_losses(self) -> None:
-        """Wait for the device, and find the first of the kept losses that is not finite and has a weight."""
-        unread, self._unread = self._unread, []
+    def read_losses(self, leaves_this_step: bool = False) -> None:
+        """Wait for the device, and find the first of the kept losses that is not finite and has a weight.
+
+        A lazy device has not computed this step's losses before the step, and would run a graph for each of them.
+        """
+        ready = sum(step < self._step or not leaves_this_step for step, _, _ in self._unread)
+        unread, self._unread = self._unread[:ready], self._unread[ready:]
         self._first_bad_step = self._first_bad_step or next(
             (step for step, loss, weight in unread if not _is_finite(loss.cpu()) and weight), 0
         )

@@ -7,7 +7,7 @@ import random
 import re
 
 import pytest
-from support import finish, wait_until, write
+from support import ROOT, finish, wait_until, write
 
 from builtin_plugins.environments.hostlist import expand_hosts
 
@@ -34,6 +34,21 @@ def where(tmp_path):
 @pytest.mark.parametrize("launcher", ["srun -N 2 -n 2", f"{OPEN_MPI} -n 2", "mpirun.mpich -n 2"])
 def test_the_example_gives_what_it_gives_under_core_run(login, digits, launcher):
     assert login.run(*launcher.split(), "python", *digits[0]).stdout == digits[1]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "srun -N 2 -n 2 python -m core profile",
+        "srun -N 2 --ntasks-per-node 1 core profile --devices 1",
+        f"{OPEN_MPI} -n 2 python -m core profile",
+        "mpirun.mpich -n 2 python -m core profile",
+    ],
+)
+def test_a_profile_names_the_slow_rank(login, command):
+    found = json.loads(login.run(*command.split(), "--json", ROOT / "tests" / "watched.py", "delay=loader").stdout)
+    assert (found["slowest"], len(found["ranks"])) == (1, 2)
+    assert "for its data" in found["likely_cause"]
 
 
 LAYOUTS = {

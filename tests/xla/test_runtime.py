@@ -169,6 +169,22 @@ def test_a_step_with_tensor_counts_accumulation_and_clipping_is_one_graph_and_re
     assert core.launch(count_graphs_with_accumulation) == [[0, 20, 0]]
 
 
+def diverge(rt):
+    model = nn.Linear(2, 2)
+    model, optimizer = rt.prepare(model, torch.optim.SGD(model.parameters()))
+    for step in range(1, 10):
+        is_bad = (step, rt.global_rank) == (4, rt.world_size - 1)
+        rt.backward(model(rt.to_device(torch.full([2], torch.nan if is_bad else 1.0))).sum(), count=2)
+        rt.optimizer_step(optimizer)
+
+
+@pytest.mark.parametrize(("settings", "rank"), [({}, 0), (REPLICAS, 1)])
+def test_the_first_loss_that_is_not_finite_is_named_with_its_step(capfd, settings, rank):
+    core.launch(diverge, **settings)
+    shown = capfd.readouterr().err
+    assert shown.count("not finite") == shown.count(f"at step 4 of this run, on rank {rank}. ") == 1
+
+
 def test_one_graph_a_step_no_new_ones_and_one_warning_if_there_are():
     [(figures, quiet, loud)] = core.launch(count_graphs, precision="bf16-mixed")
     assert figures["training"] == [0, 50]
