@@ -126,7 +126,9 @@ def overflow(probe: Probe) -> None:
     pair, rt = _Pair(probe), probe.rt
     if rt.precision == "16-mixed":
         for x, y in pair.loader:
-            rt.backward(loss_of(pair.model, x, y) * (float("inf") if rt.is_global_zero else 1))
+            loss = loss_of(pair.model, x, y)  # it stays finite, or the run would report it
+            loss.register_hook(lambda gradient: gradient * (float("inf") if rt.is_global_zero else 1))
+            rt.backward(loss)
             probe.expect("skipped, after an overflow on rank 0", rt.optimizer_step(pair.optimizer).skipped, True)
         probe.expect("the weights after a skipped step", weights(pair.model), pair.start)
 
