@@ -167,6 +167,9 @@ class Draft:
             about = {"folder": self.folder, "number": number_in(self.folder), "time": now, "keep": keep}
             store.write(f"{self.folder}/{MANIFEST}", [manifest := sealed(about | content | {"stamps": stamps})])
             store.remove(f"{self.folder}/{name}" for name in names if name.startswith("receipt-"))
+            # A job that marks the folder later removes the manifest before any data, so no reader finds it alone.
+            if self.look(REMOVED) is not None:
+                raise CoreError(TAKEN)
         self._finish()
         try:
             with store.explaining():

@@ -1,6 +1,8 @@
 """Several versions under one path, saves in the background, and other jobs on the same path."""
 
+import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -16,7 +18,7 @@ from jobs import assert_jobs_cost_no_checkpoint
 from support import ROOT, Ranks, adamw, assert_same, mlp, run, shared_folder, whole, write
 
 import core
-from core._checkpoint import stores, transfers
+from core._checkpoint import drafts, formats, stores, transfers, versions
 from core._cli.main import main
 
 ranks = Ranks(2, 3)
@@ -188,6 +190,30 @@ def test_long_transfers_show_progress_on_a_terminal_only(rt, tmp_path, monkeypat
     assert set(re.findall(r"(\w+): +\d+%", screen.getvalue())) == (
         {"saving", "loading", "exporting"} if is_terminal else set()
     )
+
+
+def test_whenever_another_job_begins_to_save_the_newest_version_is_whole(rt, tmp_path, monkeypatch):
+    def watched(method):
+        def call(*arguments, **options):
+            if next(calls) == moment:
+                drafts.Draft(store, *drafts.begin(store)).make_room()
+            method(*arguments, **options)
+            damages.append(formats.damage_of(store, versions.choose(store), fully=True))
+
+        return call
+
+    for moment in itertools.count():
+        rt.save(path := tmp_path / str(moment), {"number": 1})
+        store, calls, damages, saved = stores.open_store(path), itertools.count(), [], 1
+        with monkeypatch.context() as patch, contextlib.suppress(core.CoreError):
+            for name in ("write", "remove"):
+                patch.setattr(stores.Folder, name, watched(getattr(stores.Folder, name)))
+            rt.save(path, {"number": 2})
+            saved = 2
+        assert (set(damages), number_at(rt, path)) == ({None}, saved), moment
+        if next(calls) <= moment:
+            break
+    assert moment > 5
 
 
 @pytest.mark.parametrize("rounds", [30, pytest.param(200, marks=pytest.mark.slow)])

@@ -44,6 +44,7 @@ def test_a_loss_without_weight_is_no_trouble(rt):
     assert not messages
 
 
+@pytest.mark.fsdp  # the double of a device needs as new a torch
 def test_on_a_device_the_loss_is_read_later_and_its_step_is_kept(tmp_path):
     source = """
         import torch, core
