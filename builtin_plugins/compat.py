@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import signal
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -216,7 +218,10 @@ def stop_heartbeats(handler: Any) -> None:
 
 def agent_base() -> type[Any]:
     """torchelastic's agent, with public names for the steps that a subclass takes over. Importing it is slow."""
+    from unittest import mock
+
     from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+    from torch.distributed.elastic.multiprocessing import api
 
     class Agent(LocalElasticAgent):
         def _start_workers(self, worker_group: Any) -> Any:
@@ -232,8 +237,12 @@ def agent_base() -> type[Any]:
             """`monitor_ranks` does the waiting for other machines."""
 
         def start_ranks(self, worker_group: Any) -> dict[int, Any]:
-            """Returns the process ids, by local rank."""
-            return dict(super()._start_workers(worker_group))
+            """Returns the process ids, by local rank.
+
+            torch must not set its signal handlers, not even for a moment: they end the ranks, also under `nohup`.
+            """
+            with mock.patch.object(api, "signal", SimpleNamespace(**vars(signal) | {"signal": lambda *_: None})):
+                return dict(super()._start_workers(worker_group))
 
         def end_ranks(self, *args: Any, **kwargs: Any) -> None:
             super()._shutdown(*args, **kwargs)

@@ -21,7 +21,7 @@ from typing import Any
 
 from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 import core
@@ -34,7 +34,6 @@ from builtin_plugins.launcher.rendezvous import OneMachine, choose_rendezvous
 
 # How long ranks get to end by themselves before they are killed.
 _AFTER_FAILURE, _AFTER_INTERRUPT = 0.3, 1.5
-_TAKEN_BY_TORCH = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Agent(compat.agent_base()):  # type: ignore[misc]
@@ -64,11 +63,7 @@ class _Agent(compat.agent_base()):  # type: ignore[misc]
         self.failure = self._done_at = None
         self._main.streams.clear()
         self._main.streams.update(self._output.open(worker.global_rank for worker in worker_group.workers))
-        # Our handlers pass a signal on, and those that torch puts in their place would end the ranks.
-        handlers = {sign: signal.getsignal(sign) for sign in _TAKEN_BY_TORCH}
         pids: dict[int, Any] = super().start_ranks(worker_group)
-        for sign, handler in handlers.items():
-            signal.signal(sign, handler)
         processes = {process.pid: process for process in self.processes()}
         self._ranks = {worker.global_rank: processes[pids[worker.local_rank]] for worker in worker_group.workers}
         return pids
@@ -199,10 +194,6 @@ def launch(job: core.Job, strategy: core.Strategy) -> None:
         finally:
             with contextlib.suppress(DistError):
                 agent.leave()
-    except SignalException as ending:
-        if ending.sigval == signal.SIGINT:
-            raise KeyboardInterrupt from None
-        raise SystemExit(128 + ending.sigval) from None
     except (DistError, RendezvousError) as error:
         raise core.CoreError(rendezvous.loss_message() or f"The launchers have lost touch: {error}") from None
     finally:

@@ -73,7 +73,11 @@ def test_under_nohup_a_hangup_changes_nothing_and_sigterm_is_named(tmp_path):
     source = "import os, pathlib, time\npathlib.Path('started' + os.environ['RANK']).touch()\ntime.sleep(99)"
     script = write(tmp_path / "train.py", source)
     job = start("nohup", BIN / "core", "run", "--devices", 2, script, cwd=tmp_path, start_new_session=True)
-    wait_until(lambda: len(list(tmp_path.glob("started*"))) == 2)
+    wait_until(lambda: psutil.Process(job.pid).cmdline()[:1] not in ([], ["nohup"]))
+    while job.poll() is None and len(list(tmp_path.glob("started*"))) < 2:  # also while the ranks are being started
+        os.killpg(job.pid, signal.SIGHUP)
+        time.sleep(0.001)
+    assert job.poll() is None
     os.killpg(job.pid, signal.SIGHUP)
     with pytest.raises(subprocess.TimeoutExpired):
         job.wait(1)
