@@ -142,7 +142,7 @@ class Training:
         """Settle the gradients. Returns whether they have overflowed, and the closure that the optimizer is to get."""
         gradients = self._gradients
         if gradients.is_idle:
-            return False, closure
+            return False, closure and partial(self._call_alone, closure, parameters)
         compares = self._is_due(optimizer)
         overflowed = gradients.settle(parameters, may_wait=compares)
         self._context.events.stepping(optimizer, compares)
@@ -152,6 +152,13 @@ class Training:
         has_gradients = bool(gradients.states.at(parameters, Stage.REDUCED))
         self._closure = GlobalClosure(closure, parameters, gradients, self._context.groups.gradients, has_gradients)
         return overflowed and has_gradients, self._closure
+
+    def _call_alone(self, closure: Closure, parameters: list[Tensor]) -> Any:
+        """Call a closure on a lone rank. It may give the run's first count, and then the gradients need settling."""
+        loss = closure()
+        if not self._gradients.is_idle:
+            self._gradients.settle(parameters, may_wait=False)
+        return loss
 
     def _after_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         self._gradients.stepped(parameters)

@@ -144,9 +144,10 @@ class Reference(Objects):
         return skipped
 
     def start_anew(self, optimizer, own=True):
-        """A step ends its own means, and those of the optimizers that no call has reached."""
+        """A step ends its own means, and those of the optimizers whose gradients are still zero."""
         held, self.local = set(self.held(optimizer)), set()
-        reached = [at for at in range(len(self.optimizers)) if set(self.held(at)) & self.filled - held]
+        has_numbers = {each for each in self.filled - held if each.grad is not None and each.grad.any()}
+        reached = [at for at in range(len(self.optimizers)) if set(self.held(at)) & has_numbers]
         going_on = {each for at in reached for each in self.held(at)} - held
         for parameter in set(self.means) - going_on - (set() if own else held):
             del self.means[parameter]

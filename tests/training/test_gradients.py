@@ -74,6 +74,24 @@ def test_optimizers_that_step_in_turn_get_their_own_counts_however_they_zero(rt,
     assert_same([each.state_dict() for each in ours], [each.state_dict() for each in theirs])
 
 
+@ranks.case(sizes=[1, 2], each=[{"bare": True, "empty_call": False}, {"bare": False, "empty_call": True}])
+def test_a_first_count_inside_a_closure_is_not_left_to_another_optimizer(rt, bare, empty_call):
+    first, second = rt.prepare(mlp(0), mlp(1))
+    optimizer, _ = rt.prepare(SGD(first.parameters(), 0.1), SGD(second.parameters(), 0.1))
+    reference, (part, all_) = mlp(1), next(iter(batches(rt)))
+
+    def closure():
+        rt.backward(loss := plain_loss(first, *part), count=2)
+        if empty_call:
+            rt.backward(plain_loss(second, *part), count=0)
+        return loss
+
+    optimizer.step(closure) if bare else rt.optimizer_step(optimizer, closure)
+    rt.backward(plain_loss(second, *part), count=2)
+    plain_loss(reference, *all_).backward()
+    assert_same(*([each.grad for each in model.parameters()] for model in (second, reference)))
+
+
 @ranks.case(sizes=[1, 2], precision="16-mixed")
 def test_a_layer_that_no_optimizer_steps_leaves_the_loss_scale_alone(rt):
     model = rt.prepare(mlp(dtype=torch.float32))
